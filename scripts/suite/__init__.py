@@ -1,0 +1,1 @@
+"""The accuracy suite: eight small tasks and the tuned baselines they are judged against."""
