@@ -1,0 +1,1 @@
+"""The topology file: peers, graph, weights and settings. Loads without torch or gRPC."""

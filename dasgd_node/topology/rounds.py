@@ -1,0 +1,102 @@
+"""Plans that apply a polynomial of W in few exchanges.
+
+Each round is `v_i += c * sum_j w_ij (v_j - v_i)`, which keeps the sum over peers and, with
+`c = 1 / (1 - root)`, removes the part of `v` at the eigenvalue `root`. W has few distinct
+eigenvalues, so a few rounds give the exact average, and a blend of their results gives W^M.
+"""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from dasgd_node.topology.settings import Algorithm
+from dasgd_node.topology.weights import Weights
+
+SAME_EIGENVALUE = 1e-12
+# A plan may magnify rounding errors this much, which leaves float32 five good digits.
+MAX_MAGNIFICATION = 100.0
+# The share of the peers' disagreement that Chebyshev rounds may leave in training.
+TRAINING_RESIDUAL = 0.01
+# Iterations between the times that `auto` sends y2.
+PROBE_EVERY = 8
+# Under exact averaging all nodes take the same step, and only rounding moves them apart.
+MIX_X_EVERY = 32
+
+
+@dataclass(frozen=True)
+class Plan:
+    """`steps` holds each round's c; `shares`, if any, blends the input and each round's result."""
+
+    steps: tuple[float, ...]
+    shares: tuple[float, ...] = ()
+    exact: bool = False
+
+
+def training_plan(weights: Weights, algorithm: Algorithm) -> Plan:
+    """The mixing that one of Algorithm 1's inner loops stands for."""
+    if algorithm.name == "paper":
+        return power(weights, algorithm.mixing_rounds)
+    return average(weights, TRAINING_RESIDUAL)
+
+
+def power(weights: Weights, exponent: int) -> Plan:
+    """W^exponent, by Newton's interpolation on W's eigenvalues where that is shorter."""
+    plain = Plan((1.0,) * exponent)
+    roots = _distinct(weights.spectrum)
+    if len(roots) >= exponent:
+        return plain
+    roots = _leja(roots)
+    points = np.append(roots, 1.0)
+    basis = np.cumprod(np.column_stack([np.ones_like(points), _factors(points, roots)]), axis=1)
+    shares = np.linalg.solve(basis, points**exponent)
+    if (np.abs(basis) @ np.abs(shares)).max() > MAX_MAGNIFICATION or not _stable(weights, roots):
+        return plain
+    return Plan(_steps(roots), tuple(shares.tolist()))
+
+
+def average(weights: Weights, residual: float) -> Plan:
+    """The exact average where it is cheap and stable, else Chebyshev rounds to `residual`."""
+    roots = _distinct(weights.spectrum)
+    if len(roots) <= 1:
+        return Plan(_steps(roots), exact=True)
+    centre, radius = (roots[-1] + roots[0]) / 2, (roots[-1] - roots[0]) / 2
+    count = math.ceil(math.acosh(1 / residual) / math.acosh((1 - centre) / radius))
+    # Inexact rounds must mix x as well as y1, so they cost double.
+    if len(roots) <= 2 * count and _stable(weights, ordered := _leja(roots)):
+        return Plan(_steps(ordered), exact=True)
+    nodes = centre - radius * np.cos(np.pi * (np.arange(count) + 0.5) / count)
+    return Plan(_steps(_leja(nodes)))
+
+
+def _steps(roots: np.ndarray) -> tuple[float, ...]:
+    return tuple((1 / (1 - roots)).tolist())
+
+
+def _distinct(rising: np.ndarray) -> np.ndarray:
+    return rising[np.diff(rising, prepend=-np.inf) > SAME_EIGENVALUE]
+
+
+def _factors(points: np.ndarray, roots: np.ndarray) -> np.ndarray:
+    """What each round (column) does to each eigenvalue (row)."""
+    return (points[:, None] - roots) / (1 - roots)
+
+
+def _leja(roots: np.ndarray) -> np.ndarray:
+    """Each root as far as possible from 1 and those before it, which keeps results small."""
+    reach = np.log(1 - roots)
+    order = []
+    for _ in roots:
+        # Symmetric spectra tie. The margin makes every machine break a tie the same way.
+        order.append(int(np.argmax(reach >= reach.max() - 1e-6)))
+        with np.errstate(divide="ignore"):
+            reach = reach + np.log(np.abs(roots - roots[order[-1]]))
+    return roots[order]
+
+
+def _stable(weights: Weights, roots: np.ndarray) -> bool:
+    """Whether a rounding error made in any round stays small to the end."""
+    factors = np.abs(_factors(np.append(weights.spectrum, 1.0), roots))
+    so_far = np.cumprod(factors, axis=1).max(axis=0)
+    to_come = np.cumprod(factors[:, ::-1], axis=1).max(axis=0)[::-1]
+    return bool((so_far * np.append(to_come[1:], 1.0)).max(initial=1) <= MAX_MAGNIFICATION)

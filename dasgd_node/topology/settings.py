@@ -1,0 +1,84 @@
+"""The `algorithm`, `training` and `network` sections."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, field_validator, model_validator
+
+from dasgd_node.topology.fields import AnyCase, Count, Positive, Section, suggestion
+
+LOSSES = ("cross_entropy", "mse", "bce")
+
+
+class Algorithm(Section):
+    """The update rule."""
+
+    name: Annotated[Literal["auto", "paper"], AnyCase] = "auto"
+    beta: float = Field(1.3, gt=1, lt=1.36, description="Line 16: the stepsize's fastest growth.")
+    r: float = Field(0.99, gt=0, lt=1, description="Line 16: the safety factor.")
+    mixing_rounds: int = Field(10, ge=1, le=10_000, description="M, for `paper` only.")
+    initial_stepsize: Positive = 1e-4
+    tau: Positive = Field(1e-9, description="A node stops when its stepsize falls below this.")
+    settle: bool | None = Field(
+        None, description="Wind down and stop. On for `auto`, and for `paper` without a budget."
+    )
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.name == "auto" and "mixing_rounds" in self.model_fields_set:
+            raise ValueError("`auto` picks its own rounds; drop mixing_rounds or use `name: paper`")
+        if self.initial_stepsize <= self.tau:
+            raise ValueError(
+                f"initial_stepsize ({self.initial_stepsize:g}) must exceed tau ({self.tau:g}), "
+                "or the run stops before its first step"
+            )
+        return self
+
+
+class Training(Section):
+    """The objective and the budget."""
+
+    epochs: Positive | None = Field(None, description="At most this many passes over the data.")
+    iterations: Count | None = Field(None, description="At most this many passes of Lines 3-16.")
+    batch_size: Annotated[Count | Literal["auto", "full"], AnyCase] = Field(
+        "auto", description="Samples a peer takes an iteration."
+    )
+    seed: int = Field(42, ge=0, lt=2**32)
+    dtype: Annotated[Literal["float32", "float64"], AnyCase] = "float32"
+    precision: Annotated[Literal["auto", "full"], AnyCase] = Field(
+        "auto", description="`auto` lets large float32 models compute in bfloat16."
+    )
+    l2: float = Field(0, ge=0, description="Adds l2/2 * |x|^2 to the loss.")
+    loss: str | None = Field(None, description="cross_entropy, mse, bce or `module:function`.")
+    metric: str | None = Field(None, description="`module:function`, reported beside the loss.")
+    evaluate_every: Count | None = Field(None, description="Iterations between evaluations.")
+
+    @field_validator("batch_size", mode="wrap")
+    @classmethod
+    def _batch_size(cls, given: Any, check: Any) -> Any:
+        try:
+            return check(given)
+        except ValueError:
+            raise ValueError(f"'{given}' is not a positive whole number, auto or full") from None
+
+    @field_validator("loss")
+    @classmethod
+    def _loss(cls, given: str) -> str:
+        if ":" in given:
+            return given
+        name = given.lower().replace("-", "_")
+        if name not in LOSSES:
+            raise ValueError(f"unknown loss '{given}'; {suggestion(name, LOSSES)}")
+        return name
+
+
+class Network(Section):
+    """Deadlines and recovery. Times are in seconds."""
+
+    start_timeout: Positive = Field(600, description="How long to await all peers at the start.")
+    peer_timeout: Positive = Field(10, description="Silence after which a neighbour is lost.")
+    busy_timeout: Positive = Field(1800, description="A node busy this long counts as hung.")
+    rejoin_timeout: Positive = Field(600, description="How long a part without a quorum waits.")
+    linger: float = Field(10, ge=0, description="How long a finished node awaits missing ones.")
+    quorum: Count | None = Field(None, description="Peers needed to go on. Default: a majority.")
+    checkpoint_every: Positive = Field(60, description="Time between checkpoints.")
+    certs: str = Field("certs", description="The folder of certificates and keys.")

@@ -1,0 +1,80 @@
+"""The mixing matrix W, held to the paper's Assumption 2."""
+
+from collections import Counter
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from dasgd_node.topology.graphs import distances
+
+TOLERANCE = 1e-9
+
+
+@dataclass(frozen=True)
+class Weights:
+    """w_ij for each peer i and neighbour j, in the peers' order. w_ii is what remains."""
+
+    rows: Mapping[str, Mapping[str, float]]
+
+    @classmethod
+    def of(cls, peers: Sequence[str], edges: Mapping[tuple[str, str], float]) -> "Weights":
+        rows: dict[str, dict[str, float]] = {peer: {} for peer in peers}
+        for (a, b), weight in edges.items():
+            rows[a][b] = rows[b][a] = weight
+        return cls(rows)
+
+    @classmethod
+    def metropolis(cls, peers: Sequence[str], edges: Collection[tuple[str, str]]) -> "Weights":
+        degree = Counter(end for edge in edges for end in edge)
+        return cls.of(peers, {(a, b): 1 / (1 + max(degree[a], degree[b])) for a, b in edges})
+
+    def within(self, links: Mapping[str, Iterable[str]]) -> "Weights":
+        """W on the links that are up. A lost edge's weight returns to the diagonal."""
+        return Weights(
+            {
+                peer: {other: w for other, w in row.items() if other in links[peer]}
+                for peer, row in self.rows.items()
+                if peer in links
+            }
+        )
+
+    def matrix(self) -> np.ndarray:
+        place = {peer: i for i, peer in enumerate(self.rows)}
+        dense = np.zeros((len(place), len(place)))
+        for peer, row in self.rows.items():
+            dense[place[peer], [place[other] for other in row]] = list(row.values())
+        return dense + np.diag(1 - dense.sum(axis=1))
+
+    @cached_property
+    def spectrum(self) -> np.ndarray:
+        """W's eigenvalues in rising order, without the 1 that belongs to the average."""
+        return np.linalg.eigvalsh(self.matrix())[:-1]
+
+    @property
+    def rho(self) -> float:
+        return float(np.abs(self.spectrum).max(initial=0))
+
+    @cached_property
+    def diameter(self) -> int:
+        return max(max(distances(self.rows, peer).values()) for peer in self.rows)
+
+    def check(self) -> None:
+        """Raise ValueError, with the mend, where Assumption 2 fails."""
+        for peer, row in self.rows.items():
+            if (total := sum(row.values())) > 1 + TOLERANCE:
+                raise ValueError(
+                    f"the weights at {peer} sum to {total:g}, so W is not doubly stochastic; "
+                    "lower them to at most 1 in all"
+                )
+        first = next(iter(self.rows))
+        reached = distances(self.rows, first)
+        if apart := [peer for peer in self.rows if peer not in reached]:
+            raise ValueError(
+                f"the graph is not connected: no path leads from {first} to {', '.join(apart)}; "
+                f"add an edge such as [{first}, {apart[0]}]"
+            )
+        if self.rho > 1 - TOLERANCE:
+            mend = "lower" if self.spectrum[0] < TOLERANCE - 1 else "raise"
+            raise ValueError(f"rho is 1, so the peers would never agree; {mend} the weights")
