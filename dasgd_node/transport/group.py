@@ -1,0 +1,118 @@
+"""The peers of one view, working in lockstep. Every method may raise Regroup."""
+
+from collections.abc import Callable, Collection, Mapping
+from functools import cache
+from typing import Any, NoReturn, TypeVar
+
+import numpy as np
+from pydantic import TypeAdapter, ValidationError
+
+from dasgd_node.topology.graphs import distances
+from dasgd_node.transport import node_pb2 as pb
+from dasgd_node.transport import wire
+from dasgd_node.transport.mesh import Mesh, Regroup
+
+Value = TypeVar("Value")
+_NOTHING = memoryview(b"")
+
+
+@cache
+def _notes(kind: Any) -> TypeAdapter[dict[str, Any]]:
+    return TypeAdapter(dict[str, kind])
+
+
+class Group:
+    """Collective operations. All members must call the same ones in the same order."""
+
+    def __init__(self, mesh: Mesh) -> None:
+        self.view, self.weights = mesh.current()
+        self.me = mesh.me
+        self.members = list(self.weights.rows)
+        self.edge_weights = self.weights.rows[self.me]
+        self._mesh = mesh
+        self._round = 0
+        self._votes = 0
+        self._ballot_closes: int | None = None
+
+    def swap(self, symbol: str, data: np.ndarray) -> dict[str, np.ndarray]:
+        """Trade the bytes of the vector "x" or "y" with every neighbour."""
+        content = pb.CONTENT_X if symbol == "x" else pb.CONTENT_Y
+        return self._trade(content, data.data, self.edge_weights)
+
+    def gather(self, value: Value, kind: Any) -> dict[str, Value]:
+        """Every member's value, in the members' order. `kind` says how to validate them."""
+        notes = _notes(kind)
+        known = fresh = notes.validate_json(notes.dump_json({self.me: value}))
+        for _ in range(self.weights.diameter):
+            sent = memoryview(notes.dump_json(fresh))
+            fresh = {}
+            for peer, data in self._trade(pb.CONTENT_NOTES, sent, self.edge_weights).items():
+                try:
+                    heard = notes.validate_json(data.tobytes())
+                except ValidationError:
+                    self.reject(peer, "sent notes that cannot be read")
+                if peer not in known and peer not in heard:
+                    self.reject(peer, "left its own note out")
+                fresh |= {author: note for author, note in heard.items() if author not in known}
+            known = known | fresh
+        return {member: known[member] for member in self.members}
+
+    def spread(
+        self, holders: Collection[str], pack: Callable[[], bytes], take: Callable[[bytes], None]
+    ) -> None:
+        """Pass state from `holders` to the other members, each from a neighbour nearer to one.
+
+        `take` raises ValueError for state that it cannot use.
+        """
+        rows = self.weights.rows
+        hops = distances(rows, *holders)
+        source = {peer: min(rows[peer], key=hops.__getitem__) for peer in rows if hops[peer]}
+        for hop in range(1, max(hops.values()) + 1):
+            takers = [p for p in self.edge_weights if hops[p] == hop and source[p] == self.me]
+            data = memoryview(pack()) if takers else _NOTHING
+            received = self._trade(pb.CONTENT_STATE, data, takers)
+            if hops[self.me] == hop:
+                try:
+                    take(received[source[self.me]].tobytes())
+                except ValueError as error:
+                    self.reject(source[self.me], f"sent state that cannot be used ({error})")
+
+    def vote(self, votes: int) -> None:
+        """Open a ballot with these bits, unless one is open. It rides on the next rounds."""
+        if self._ballot_closes is None:
+            self._votes, self._ballot_closes = votes, self._round + self.weights.diameter
+
+    def tally(self) -> int | None:
+        """The bitwise or of all members' votes, which all learn in the same round."""
+        if self._ballot_closes is None or self._round < self._ballot_closes:
+            return None
+        self._ballot_closes = None
+        return self._votes
+
+    def reject(self, peer: str, fault: str) -> NoReturn:
+        """Drop a neighbour for what it sent."""
+        self._mesh.ban(peer, fault)
+        raise Regroup
+
+    def _trade(
+        self, content: pb.Content, data: memoryview, takers: Collection[str]
+    ) -> dict[str, np.ndarray]:
+        """One round: `data` goes to `takers`, and an empty parcel to the other neighbours."""
+        full = self._frames(content, data)
+        outgoing: Mapping[str, list[bytes]] = {
+            peer: full if peer in takers else self._frames(content, _NOTHING)
+            for peer in self.edge_weights
+        }
+        parcels = self._mesh.swap(self.view, outgoing)
+        for peer, parcel in parcels.items():
+            if (parcel.header.round, parcel.header.content) != (self._round, content):
+                self.reject(peer, "sent a parcel out of turn")
+            self._votes |= parcel.header.votes
+        self._round += 1
+        return {peer: parcel.data for peer, parcel in parcels.items()}
+
+    def _frames(self, content: pb.Content, data: memoryview) -> list[bytes]:
+        header = pb.Header(
+            view=self.view, round=self._round, content=content, size=len(data), votes=self._votes
+        )
+        return wire.parcel_frames(header, data)

@@ -1,0 +1,84 @@
+"""Links between meshes in one process."""
+
+import threading
+from collections import deque
+from collections.abc import Callable
+
+from dasgd_node.transport.mesh import Connection, Mesh
+
+
+class Switchboard:
+    """Carries frames between meshes that share `lock`.
+
+    A simulated peer holds the lock except while it waits. Only one runs at a time, so they can
+    share torch's threads and random generator.
+    """
+
+    def __init__(self) -> None:
+        self.lock = threading.RLock()
+        self._meshes: dict[str, Mesh] = {}
+        self._pending: deque[Callable[[], None]] = deque()
+        self._delivering = False
+
+    def plug(self, mesh: Mesh) -> None:
+        """Add a peer and link it to those of its neighbours that are present."""
+        with self.lock:
+            self._meshes[mesh.me] = mesh
+            for neighbour in mesh.declared.rows[mesh.me]:
+                self.connect(mesh.me, neighbour)
+
+    def unplug(self, mesh: Mesh) -> None:
+        with self.lock:
+            self._meshes.pop(mesh.me, None)
+            for connection in mesh.connections():
+                mesh.detach(connection, "left")
+
+    def connect(self, a: str, b: str) -> None:
+        """Link two peers, if both are present and not yet linked."""
+
+        def join() -> None:
+            if a in self._meshes and b in self._meshes and not self._meshes[a].linked(b):
+                near, far = self._meshes[a], self._meshes[b]
+                out, back = _Wire(self, far), _Wire(self, near)
+                back.arrival, out.arrival = near.attach(b, out), far.attach(a, back)
+
+        self.schedule(join)
+
+    def carry(self, mesh: Mesh, connection: Connection, frame: bytes) -> None:
+        """Hand one frame to its receiver."""
+        mesh.receive(connection, frame)
+
+    def schedule(self, action: Callable[[], None]) -> None:
+        """Run actions in order and never inside one another, as news begets news."""
+        with self.lock:
+            self._pending.append(action)
+            if self._delivering:
+                return
+            self._delivering = True
+            try:
+                while self._pending:
+                    self._pending.popleft()()
+            finally:
+                self._delivering = False
+
+
+class _Wire:
+    """One direction of a link."""
+
+    arrival: Connection
+
+    def __init__(self, board: Switchboard, receiver: Mesh) -> None:
+        self._board, self._receiver, self._open = board, receiver, True
+
+    def send(self, frames: list[bytes]) -> None:
+        def deliver() -> None:
+            for frame in frames:
+                self._board.carry(self._receiver, self.arrival, frame)
+
+        if self._open:
+            self._board.schedule(deliver)
+
+    def close(self) -> None:
+        if self._open:
+            self._open = False
+            self._board.schedule(lambda: self._receiver.detach(self.arrival, "closed the link"))

@@ -1,0 +1,86 @@
+"""The calls that a node answers, and who may make them."""
+
+import threading
+from collections.abc import Callable, Iterator
+
+import grpc
+
+from dasgd_node.transport import node_pb2 as pb
+from dasgd_node.transport.channels import SERVICE
+from dasgd_node.transport.handshake import Handshake
+from dasgd_node.transport.mesh import Mesh
+from dasgd_node.transport.streams import StreamLink, pump, read_hello
+from dasgd_node.transport.tls import OPERATOR, certified_name
+
+Code = grpc.StatusCode
+
+
+class Service:
+    """dasgd.v1.Node. Exchanges are put off until `handshake` is set."""
+
+    def __init__(
+        self,
+        mesh: Mesh,
+        status: Callable[[], pb.StatusReply],
+        stop: Callable[[], None],
+        timeout: float,
+    ) -> None:
+        self.handshake: Handshake | None = None
+        self._mesh, self._status, self._stop, self._timeout = mesh, status, stop, timeout
+
+    def handler(self) -> grpc.GenericRpcHandler:
+        def unary(method: Callable[..., object]) -> grpc.RpcMethodHandler:
+            return grpc.unary_unary_rpc_method_handler(
+                method, response_serializer=lambda reply: reply.SerializeToString()
+            )
+
+        # Frames pass as raw bytes, which `wire` reads and writes with fewer copies.
+        methods = {
+            "Exchange": grpc.stream_stream_rpc_method_handler(self.exchange),
+            "Status": unary(self.status),
+            "Stop": unary(self.stop),
+        }
+        return grpc.method_handlers_generic_handler(SERVICE, methods)
+
+    def exchange(self, incoming: Iterator[bytes], context: grpc.ServicerContext) -> Iterator[bytes]:
+        mesh, handshake = self._mesh, self.handshake
+        peer = next((p for p in mesh.declared.rows[mesh.me] if _holds(context, p)), "")
+        if not peer:
+            context.abort(Code.PERMISSION_DENIED, f"the caller is not a neighbour of {mesh.me}")
+        if handshake is None:
+            context.abort(Code.UNAVAILABLE, "it is still loading its data")
+            return
+        link = StreamLink()
+        link.cancel = context.cancel
+        hello = read_hello(incoming, link, self._timeout)
+        if hello.peer != peer:
+            context.abort(Code.PERMISSION_DENIED, f"the certificate names {peer}, not the caller")
+        if mismatch := handshake.mismatch(hello):
+            handshake.note(mesh, peer, mismatch)
+            context.abort(Code.FAILED_PRECONDITION, mismatch)
+        if reason := mesh.barred(peer):
+            context.abort(Code.UNAVAILABLE, reason)
+        handshake.mismatches.pop(peer, None)
+        link.send([handshake.hello()])
+        arguments = mesh, mesh.attach(peer, link), incoming
+        threading.Thread(target=pump, args=arguments, name=f"dasgd-{peer}", daemon=True).start()
+        yield from link.outgoing()
+
+    def status(self, _: bytes, context: grpc.ServicerContext) -> pb.StatusReply:
+        _require_operator(context)
+        return self._status()
+
+    def stop(self, _: bytes, context: grpc.ServicerContext) -> pb.StopReply:
+        _require_operator(context)
+        self._stop()
+        return pb.StopReply()
+
+
+def _holds(context: grpc.ServicerContext, holder: str) -> bool:
+    names = context.auth_context().get("peer_dns", ())
+    return list(names) == [certified_name(holder).encode()]
+
+
+def _require_operator(context: grpc.ServicerContext) -> None:
+    if not _holds(context, OPERATOR):
+        context.abort(Code.PERMISSION_DENIED, "this call needs the operator's certificate")
