@@ -1,0 +1,1 @@
+"""Algorithm 1 and its presets, over flat vectors. Knows neither models nor sockets."""

@@ -1,0 +1,106 @@
+"""When a node winds its stepsize down, and when it stops.
+
+With minibatches Line 16 never takes the stepsize near tau. Settling scales it to zero over as
+many iterations as came before, so that the paper's rule, stepsize < tau, fires.
+"""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from dasgd_node.algorithm.mixing import norm
+from dasgd_node.algorithm.state import Progress, State, StopReason
+
+IMPROVEMENT = 0.01
+PATIENCE_EPOCHS = 2
+PATIENCE_SHARE = 0.25
+PATIENCE_ITERATIONS = 50
+# With exact gradients: the iterations, at least, in which |y1| must halve.
+STALL_ITERATIONS = 1000
+# On request, settling takes a tenth of the run so far, within these bounds.
+HURRIED_ITERATIONS = (20, 100)
+
+
+def current_stepsize(progress: Progress) -> float:
+    """The stepsize that the next iteration takes."""
+    if progress.stopped_at is not None:
+        return 0.0
+    if progress.settle_from is None or progress.settle_until is None:
+        return progress.stepsize
+    left = max(0, progress.settle_until - progress.iteration)
+    return progress.stepsize * left / max(1, progress.settle_until - progress.settle_from)
+
+
+@dataclass(frozen=True)
+class Stopping:
+    """One node's stopping rule. `budget` and `epoch` are in iterations."""
+
+    tau: float
+    settles: bool
+    exact_gradients: bool
+    budget: int | None
+    epoch: float
+
+    def after_iteration(self, state: State, gradient: Tensor) -> None:
+        """Stop this node if its own rule says so."""
+        progress = state.progress
+        t = progress.iteration
+        if progress.stopped_at is not None:
+            return
+        if self.settles and self.exact_gradients:
+            self._watch_tracker(state, gradient)
+        elif self.settles and self.budget and 2 * t >= self.budget and progress.reason is None:
+            self._settle(progress, self.budget, "budget")
+        if current_stepsize(progress) < self.tau:
+            progress.stopped_at = t
+            progress.reason = progress.reason or "converged"
+
+    def after_review(self, progress: Progress, held_out_loss: float) -> None:
+        """Start settling if the network's held-out loss has levelled off."""
+        t = progress.iteration
+        if self.exact_gradients:
+            return
+        if progress.best is None or held_out_loss < progress.best - IMPROVEMENT * abs(
+            progress.best
+        ):
+            progress.best, progress.best_at = held_out_loss, t
+        patience = max(PATIENCE_EPOCHS * self.epoch, PATIENCE_SHARE * t, PATIENCE_ITERATIONS)
+        if self.settles and progress.settle_from is None and t - progress.best_at >= patience:
+            self._settle(progress, 2 * t, "converged")
+
+    def hurry(self, progress: Progress) -> None:
+        """Settle soon, because an operator asked."""
+        least, most = HURRIED_ITERATIONS
+        until = progress.iteration + min(max(progress.iteration // 10, least), most)
+        if progress.stopped_at is None and until < (progress.settle_until or until + 1):
+            self._settle(progress, until, "stopped")
+
+    def reopen(self, progress: Progress, stepsize: float) -> None:
+        """Take steps again after the members, and so the optimum, have changed."""
+        if self.exact_gradients:
+            progress.best, progress.best_at = None, progress.iteration
+        if progress.stopped_at is not None and progress.settle_from is None:
+            progress.stopped_at = progress.reason = None
+            progress.stepsize = max(progress.stepsize, stepsize)
+
+    def spent(self, progress: Progress) -> bool:
+        return self.budget is not None and progress.iteration >= self.budget
+
+    def _settle(self, progress: Progress, until: int, reason: StopReason) -> None:
+        progress.stepsize = current_stepsize(progress)
+        progress.settle_from = progress.iteration
+        progress.settle_until = min(until, self.budget or until)
+        progress.reason = reason
+
+    def _watch_tracker(self, state: State, gradient: Tensor) -> None:
+        """Stop when y1 has vanished against the gradients it is made of, or no longer falls."""
+        progress, size = state.progress, norm(state.y1)
+        t = progress.iteration
+        progress.largest_gradient = max(progress.largest_gradient, size, norm(gradient))
+        if progress.best is None or size < progress.best / 2:
+            progress.best, progress.best_at = size, t
+        if size <= torch.finfo(gradient.dtype).eps ** (2 / 3) * progress.largest_gradient:
+            progress.stopped_at, progress.reason = t, "converged"
+        elif t - progress.best_at > max(STALL_ITERATIONS, t / 3):
+            progress.stopped_at, progress.reason = t, "stalled"
