@@ -1,0 +1,1 @@
+"""Where samples come from, and how peers agree on what they mean."""

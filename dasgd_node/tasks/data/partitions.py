@@ -1,0 +1,34 @@
+"""Disjoint shards of one labelled data set, for emulating peers."""
+
+import numpy as np
+
+from dasgd_node.topology.data import Partition
+
+FAVOURED_SHARE = 0.4
+
+
+def shard(
+    labels: np.ndarray, partition: Partition, alpha: float, seed: int, index: int, count: int
+) -> np.ndarray:
+    """The rows of peer `index` among `count`."""
+    # The legacy generator's stream is frozen, so peers with different NumPy versions agree.
+    random = np.random.RandomState(seed)
+    order = random.permutation(len(labels))
+    if partition == "iid" or count == 1:
+        return np.sort(order[index::count])
+    classes = np.unique(labels)
+    rows = []
+    for place, label in enumerate(classes):
+        if partition == "dirichlet":
+            shares = random.dirichlet(np.full(count, alpha))
+        elif partition == "paper":
+            shares = np.full(count, (1 - FAVOURED_SHARE) / (count - 1))
+            shares[place % count] = FAVOURED_SHARE
+        elif count >= len(classes):
+            shares = (np.arange(count) * len(classes) // count == place).astype(float)
+        else:
+            shares = np.eye(count)[place * count // len(classes)]
+        members = order[labels[order] == label]
+        cuts = np.rint(np.cumsum(shares / shares.sum()) * len(members)).astype(int)
+        rows.append(np.split(members, cuts[:-1])[index])
+    return np.sort(np.concatenate(rows))

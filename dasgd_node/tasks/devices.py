@@ -1,0 +1,26 @@
+"""Where a node computes."""
+
+import torch
+
+from dasgd_node.errors import InputError
+
+
+def pick_device(wanted: str, dtype: torch.dtype, local_index: int) -> torch.device:
+    """The best device for `auto`. Nodes on one machine take its GPUs in turn."""
+    gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    # MPS has no float64.
+    has_mps = torch.backends.mps.is_available() and dtype != torch.float64
+    if wanted == "auto":
+        wanted = "cuda" if gpus else "mps" if has_mps else "cpu"
+    if wanted == "cuda":
+        wanted = f"cuda:{local_index % max(gpus, 1)}"
+    device = torch.device(wanted)
+    if (device.type == "cuda" and device.index >= gpus) or (device.type == "mps" and not has_mps):
+        raise InputError(f"the device {wanted} is not available for {dtype}; use `device: auto`")
+    return device
+
+
+def has_native_bfloat16(device: torch.device) -> bool:
+    if device.type == "cuda":
+        return torch.cuda.get_device_capability(device)[0] >= 8
+    return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()

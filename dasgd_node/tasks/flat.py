@@ -1,0 +1,65 @@
+"""A model's trained parameters as one vector."""
+
+import hashlib
+from functools import cached_property
+
+import torch
+from torch import Tensor, nn
+
+from dasgd_node.errors import InputError
+
+
+def shapes_of(model: nn.Module) -> dict[str, str]:
+    """Every tensor's shape and whether it is trained, for peers to compare."""
+    return {
+        name: f"{tuple(tensor.shape)}{'' if tensor.requires_grad else ' untrained'}"
+        for name, tensor in model.state_dict(keep_vars=True).items()
+    }
+
+
+class FlatModel:
+    """`first` leads the vector; the other trained parameters follow in the model's order."""
+
+    def __init__(self, model: nn.Module, first: list[nn.Parameter]) -> None:
+        leading = set(first)
+        rest = [p for p in model.parameters() if p.requires_grad and p not in leading]
+        self.parameters: list[Tensor] = [*first, *rest]
+        if not self.parameters:
+            raise InputError("the model has no parameter to train")
+        self._sizes = [parameter.numel() for parameter in self.parameters]
+        self._model = model
+        self.frozen = {name: p.data for name, p in model.named_parameters() if not p.requires_grad}
+
+    def buffers(self) -> dict[str, Tensor]:
+        tensors = self._model.state_dict(keep_vars=True).items()
+        return {name: tensor for name, tensor in tensors if not isinstance(tensor, nn.Parameter)}
+
+    def read(self) -> Tensor:
+        return torch.cat([parameter.detach().reshape(-1) for parameter in self.parameters])
+
+    @torch.no_grad()
+    def write(self, x: Tensor) -> None:
+        parts = zip(x.split(self._sizes), self.parameters, strict=True)
+        torch._foreach_copy_(self.parameters, [part.view(p.shape) for part, p in parts])
+
+    def gradient(self, loss: Tensor) -> Tensor:
+        parts = torch.autograd.grad(loss, self.parameters, materialize_grads=True)
+        return torch.cat([part.to_dense().reshape(-1) for part in parts])
+
+    @cached_property
+    def layout_digest(self) -> str:
+        """The same at two peers only if their vectors and buffers mean the same."""
+        names = {id(parameter): name for name, parameter in self._model.named_parameters()}
+        layout = [names[id(parameter)] for parameter in self.parameters], shapes_of(self._model)
+        return hashlib.sha256(repr(layout).encode()).hexdigest()
+
+    def forget_digest(self) -> None:
+        vars(self).pop("frozen_digest", None)
+
+    @cached_property
+    def frozen_digest(self) -> str:
+        """Lets peers skip sending frozen weights that they already share."""
+        digest = hashlib.sha256()
+        for tensor in self.frozen.values():
+            digest.update(tensor.cpu().reshape(-1).contiguous().view(torch.uint8).numpy().data)
+        return digest.hexdigest()

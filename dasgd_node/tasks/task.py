@@ -1,0 +1,80 @@
+"""One peer's model and data, from the topology's words to a Learner."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+
+from dasgd_node.errors import InputError, blaming
+from dasgd_node.tasks.data.catalogue import read_source
+from dasgd_node.tasks.data.source import Gather, LocalData, Source
+from dasgd_node.tasks.devices import pick_device
+from dasgd_node.tasks.factories import load_function
+from dasgd_node.tasks.flat import shapes_of
+from dasgd_node.tasks.learner import Learner
+from dasgd_node.tasks.losses import Measure, measures
+from dasgd_node.tasks.models import named_model
+from dasgd_node.tasks.samples import Samples
+from dasgd_node.tasks.seeds import derive, seed_everything
+from dasgd_node.tasks.terms import Description, Terms, describe, settle_terms
+from dasgd_node.topology.schema import Topology
+
+
+@dataclass(frozen=True)
+class Given:
+    """Python objects that take the place of the topology's settings. The model is trained on."""
+
+    model: nn.Module | None = None
+    source: Source | None = None
+    loss: Measure | None = None
+    metric: Measure | None = None
+
+
+class Task:
+    """Does at once all that needs no other peer, so that bad input fails before any waiting."""
+
+    def __init__(self, topology: Topology, peer_id: str, given: Given, local_index: int) -> None:
+        self._topology, self._peer_id, self._given = topology, peer_id, given
+        dtype = getattr(torch, topology.training.dtype)
+        self.device = pick_device(topology.peer(peer_id).device, dtype, local_index)
+        self._source = given.source or read_source(topology, peer_id)
+        self._opened: tuple[dict[str, object], LocalData] | None = None
+        self._model = given.model
+        if self._model is None and (reference := topology.model.factory):
+            factory = load_function(reference, topology.folder)
+            seed_everything(topology.training.seed)
+            with blaming(f"the model factory {reference} failed"):
+                self._model = factory()
+            if not isinstance(self._model, nn.Module):
+                raise InputError(f"{reference} must return an nn.Module")
+        self.shapes = {} if self._model is None else shapes_of(self._model)
+
+    def negotiate(self, gather: Gather) -> Terms:
+        """Agree with all peers on what the data means."""
+        preprocessing = self._source.agree(gather)
+        loss = "given" if self._given.loss else self._topology.training.loss
+        told = describe(self._open(preprocessing), loss, sizes_model=self._model is None)
+        return settle_terms(self._topology, preprocessing, gather(told, Description))
+
+    def learner(self, terms: Terms) -> Learner:
+        topology, training = self._topology, self._topology.training
+        model = self._model
+        if model is None:
+            seed_everything(training.seed)
+            model = named_model(str(topology.model.name), terms.shape, terms.outputs)
+        seed = derive(training.seed, topology.ids.index(self._peer_id))
+        noisy = terms.batch_size is not None
+        auto = topology.algorithm.name == "auto"
+        holds_out = noisy and (auto or topology.settles)
+        samples = Samples(self._open(terms.preprocessing), terms.batch_size, holds_out, seed)
+        loss, metric = self._given.loss or terms.loss, self._given.metric or training.metric
+        scores = measures(loss, metric, topology.folder)
+        plain = not (auto and noisy)
+        return Learner(model, samples, scores, terms, training, self.device, plain, seed)
+
+    def _open(self, preprocessing: dict[str, object]) -> LocalData:
+        if self._opened is None or self._opened[0] != preprocessing:
+            self._opened = preprocessing, self._source.open(preprocessing)
+        if not len(self._opened[1].train):
+            raise InputError("its data has no samples; give it some, or take it out of the peers")
+        return self._opened[1]
