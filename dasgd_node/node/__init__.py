@@ -1,0 +1,1 @@
+"""One device's life: meet, train, checkpoint, recover, finish."""

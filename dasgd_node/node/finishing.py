@@ -1,0 +1,44 @@
+"""The end of a run: one model for everyone, scored before it is called a success."""
+
+import torch
+
+from dasgd_node.algorithm.mixing import Mixer
+from dasgd_node.algorithm.recovery import has_blown_up
+from dasgd_node.errors import DivergedError
+from dasgd_node.node.record import Record
+from dasgd_node.node.replica import Replica
+from dasgd_node.node.reviewing import Marks, combine, mark
+from dasgd_node.topology.rounds import average
+from dasgd_node.transport.group import Group
+
+
+def finish(group: Group, replica: Replica) -> Marks:
+    """Average the members' models, and return this peer's own marks for the result."""
+    state, norms = replica.state, replica.learner.norms
+    mixer = Mixer(group, average(group.weights, torch.finfo(state.x.dtype).eps))
+    x = mixer.mix("x", state.x.clone())
+    # Variances do not average; first and second moments do.
+    mean, variance = (part.cpu().double() for part in norms.running())
+    mean, square = mixer.mix("y", torch.cat([mean, variance + mean**2])).view(2, len(mean))
+    norms.set_running(mean.to(x), (square - mean**2).to(x))
+    state.shared["x"] = x
+    # The averages still differ in their last digits, so all take the first member's.
+    group.spread(
+        group.members[:1],
+        lambda: replica.model_record().pack(),
+        lambda data: replica.restore_model(Record.unpack(data)),
+    )
+    loss = replica.learner.gradient(state.x, state.progress.iteration)[1]
+    own = mark(replica, loss, final=True)
+    scores, broken = combine(group, own)
+    if broken:
+        raise DivergedError(f"the final model's loss at {', '.join(broken)} is not finite")
+    if has_blown_up(state.progress, scores["train_loss"], scores.get("held_out_loss")):
+        raise DivergedError(
+            f"training diverged: the loss ended at {scores['train_loss']:.3g}, "
+            f"against {state.progress.first_loss:.3g} at the start"
+        )
+    replica.ledger.scores, replica.ledger.finished = scores, True
+    state.progress.reason = state.progress.reason or "budget"
+    replica.commit(group.view)
+    return own

@@ -1,0 +1,104 @@
+"""A node's run folder. Every file but the metrics is replaced whole or not at all."""
+
+import json
+import os
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from filelock import FileLock, Timeout
+
+from dasgd_node.errors import StorageError
+
+MODEL = "model.safetensors"
+CHECKPOINT = "checkpoint.safetensors"
+METRICS = "metrics.jsonl"
+SUMMARY = "summary.json"
+FLUSH_SECONDS = 0.5
+
+
+@contextmanager
+def storing(path: Path, verb: str = "write") -> Iterator[None]:
+    """Report a failure of the file system as a StorageError about `path`."""
+    try:
+        yield
+    except OSError as error:
+        raise StorageError(f"cannot {verb} {path}: {error.strerror}") from None
+
+
+def replace_file(path: Path, content: bytes) -> None:
+    """Write a file so that a crash, a power cut or a full disk leaves the old one intact."""
+    draft = path.with_name(f".{path.name}.partial")
+    with storing(path):
+        try:
+            with draft.open("wb") as file:
+                file.write(content)
+                file.flush()
+                os.fsync(file.fileno())
+            draft.replace(path)
+        finally:
+            draft.unlink(missing_ok=True)
+        if os.name == "posix":
+            folder = os.open(path.parent, os.O_RDONLY)
+            os.fsync(folder)
+            os.close(folder)
+
+
+def replace_json(path: Path, content: Mapping[str, Any]) -> None:
+    replace_file(path, json.dumps(content, indent=2).encode() + b"\n")
+
+
+class RunFolder:
+    """Held by one process at a time."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._metrics: BinaryIO | None = None
+        self._flushed = 0.0
+        self._lock = FileLock(path / ".lock", timeout=0, thread_local=False)
+        with storing(path):
+            path.mkdir(parents=True, exist_ok=True)
+            try:
+                self._lock.acquire()
+            except Timeout:
+                raise StorageError(f"{path} is in use by a node that is still running") from None
+
+    def read_checkpoint(self) -> bytes | None:
+        path = self.path / CHECKPOINT
+        if not path.exists():
+            if (self.path / MODEL).exists():
+                raise StorageError(f"{self.path} holds a finished run; choose another --out")
+            return None
+        with storing(path, "read"):
+            return path.read_bytes()
+
+    def open_metrics(self, keep: int) -> None:
+        """Go on after the first `keep` bytes. Later rows are of iterations that will run again."""
+        with storing(self.path / METRICS):
+            self._metrics = (self.path / METRICS).open("ab")
+            self._metrics.truncate(min(keep, self._metrics.tell()))
+            self._metrics.seek(0, os.SEEK_END)
+
+    def add_metrics(self, row: Mapping[str, Any]) -> None:
+        assert self._metrics is not None
+        with storing(self.path / METRICS):
+            self._metrics.write(json.dumps(row).encode() + b"\n")
+            if (now := time.monotonic()) > self._flushed + FLUSH_SECONDS:
+                self._metrics.flush()
+                self._flushed = now
+
+    def sync_metrics(self) -> int:
+        """Put all rows on disk, and return their length."""
+        assert self._metrics is not None
+        with storing(self.path / METRICS):
+            self._metrics.flush()
+            os.fsync(self._metrics.fileno())
+        return self._metrics.tell()
+
+    def close(self) -> None:
+        if self._metrics:
+            with suppress(OSError):
+                self._metrics.close()
+        self._lock.release()

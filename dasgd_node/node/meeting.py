@@ -1,0 +1,95 @@
+"""What the members of a view do before they train: compare notes and catch up.
+
+No one is elected. Every member sees the same standings, so all agree on whose state is furthest
+on, and those behind take it from a neighbour.
+"""
+
+import secrets
+from collections import Counter
+from collections.abc import Mapping
+
+from pydantic import BaseModel
+
+from dasgd_node.errors import InputError
+from dasgd_node.node.record import Record
+from dasgd_node.node.replica import Replica
+from dasgd_node.tasks.task import Task
+from dasgd_node.tasks.terms import Terms
+from dasgd_node.transport.group import Group
+
+
+class Standing(BaseModel):
+    """Where one peer is. A peer that has not begun has no `run`."""
+
+    run: str = ""
+    finished: bool = False
+    commits: int = 0
+    view: int = 0
+    # Whether its trackers are its own, and sum over exactly the present members.
+    tracking: bool = False
+    # Whether it would hold the start back a little for peers or links that are still missing.
+    patient: bool = True
+    saved: bool = False
+
+    @property
+    def rank(self) -> tuple[bool, int, int]:
+        return self.finished, self.commits, self.view
+
+
+class Fit(BaseModel):
+    """Digests of a peer's model."""
+
+    layout: str
+    frozen: str
+
+
+def furthest(standings: Mapping[str, Standing]) -> list[str]:
+    """The members that hold the newest state of the run that most of them belong to."""
+    runs = Counter(standing.run for standing in standings.values() if standing.run)
+    if not runs:
+        return []
+    run = runs.most_common(1)[0][0]
+    best = max(standing.rank for standing in standings.values() if standing.run == run)
+    return [peer for peer, s in standings.items() if s.run == run and s.rank == best]
+
+
+def share_terms(
+    group: Group, standings: Mapping[str, Standing], task: Task, known: Terms | None
+) -> Terms:
+    """The run's terms: negotiated if it is new, or else handed to those who lack them."""
+    ahead = furthest(standings)
+    if not ahead:
+        return task.negotiate(group.gather)
+    if standings[group.me].run not in ("", standings[ahead[0]].run):
+        raise InputError(f"it belongs to another run than {', '.join(ahead)}; use a new --out")
+    terms = [known] if known else []
+    group.spread(
+        [peer for peer, standing in standings.items() if standing.run],
+        lambda: terms[-1].model_dump_json().encode(),
+        lambda data: terms.append(Terms.model_validate_json(data)),
+    )
+    return terms[-1]
+
+
+def catch_up(group: Group, standings: Mapping[str, Standing], replica: Replica) -> bool:
+    """Bring every member to one state. True if all had it already, trackers included.
+
+    A new run takes the first member's weights, since seeds draw differently on other hardware.
+    """
+    flat = replica.learner.flat
+    fits = group.gather(Fit(layout=flat.layout_digest, frozen=flat.frozen_digest), Fit)
+    ahead = furthest(standings) or group.members[:1]
+    model = fits[ahead[0]]
+    if fits[group.me].layout != model.layout:
+        raise InputError(f"its model's shapes differ from those of {ahead[0]}")
+    if not replica.ledger.run and group.me in ahead:
+        replica.ledger.run = secrets.token_hex(8)
+        replica.commit(group.view)
+    holders = [peer for peer in ahead if fits[peer] == model]
+    frozen = any(fit.frozen != model.frozen for fit in fits.values())
+    group.spread(
+        holders,
+        lambda: replica.record(own=False, frozen=frozen).pack(),
+        lambda data: replica.restore(Record.unpack(data)),
+    )
+    return holders == group.members and all(s.tracking for s in standings.values())

@@ -1,0 +1,115 @@
+"""A node's copy of the run: its learner, the algorithm's state and the ledger."""
+
+import math
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from dasgd_node.algorithm.presets import choose_preset
+from dasgd_node.algorithm.settling import Stopping
+from dasgd_node.node.record import Header, Ledger, Own, Record
+from dasgd_node.tasks.learner import Learner
+from dasgd_node.tasks.terms import Terms
+from dasgd_node.topology.schema import Topology
+
+# Iterations between evaluations: an epoch within these bounds, or a fixed number at full batch.
+REVIEW_BOUNDS = (10, 250)
+FULL_BATCH_REVIEW = 50
+
+Kinds = dict[str, dict[str, Tensor]]
+
+
+class Replica:
+    """Starts at the model's initial weights, and can be turned into a record and back."""
+
+    def __init__(self, topology: Topology, terms: Terms, learner: Learner, own: Own) -> None:
+        self.learner, self.own = learner, own
+        self.ledger = Ledger(terms=terms)
+        training, exact = topology.training, terms.batch_size is None
+        self.preset = choose_preset(topology.algorithm, exact, learner.matrices)
+        self.state = self.preset.initial(learner.flat.read())
+        budgets = [
+            training.iterations,
+            training.epochs and math.ceil(training.epochs * terms.epoch),
+        ]
+        budget = min((int(budget) for budget in budgets if budget), default=None)
+        self.stopping = Stopping(
+            topology.algorithm.tau, topology.settles, exact, budget, terms.epoch
+        )
+        each_epoch = min(max(round(terms.epoch), REVIEW_BOUNDS[0]), REVIEW_BOUNDS[1])
+        self.review_every = training.evaluate_every or (FULL_BATCH_REVIEW if exact else each_epoch)
+
+    def commit(self, view: int) -> None:
+        """Note a change that every member of the view makes."""
+        self.ledger.commits += 1
+        self.ledger.view = view
+
+    def record(self, own: bool, frozen: bool) -> Record:
+        """The state, with or without this peer's own part and the frozen weights."""
+        kinds = self._model_tensors(own, frozen)
+        if not self.ledger.finished:
+            kinds["shared"] = self.state.shared
+            kinds["correction"] = self.state.corrections if own else {}
+        return self._record(kinds, self.own if own else None)
+
+    def model_record(self) -> Record:
+        """x and the buffers alone."""
+        return self._record(self._model_tensors(own=False, frozen=False), None)
+
+    def restore(self, record: Record) -> None:
+        """Take over a record. If it does not fit, raise ValueError and change nothing."""
+        header, state, norms = record.header, self.state, self.learner.norms
+        kinds = self._model_tensors(header.own is not None, bool(record.of_kind("frozen")))
+        self._load(record, kinds if header.ledger.finished else kinds | {"shared": state.shared})
+        state.corrections = {n: t.to(state.x) for n, t in record.of_kind("correction").items()}
+        state.progress, self.ledger = header.progress, header.ledger
+        if "frozen" in kinds:
+            self.learner.flat.forget_digest()
+        if header.own is None:
+            self.own.tracking = False
+            norms.forget()
+        norms.refresh()
+
+    def restore_model(self, record: Record) -> None:
+        self._load(record, self._model_tensors(own=False, frozen=False))
+
+    def largest_parcel(self) -> int:
+        """A bound on the bytes of tensors that a neighbour has reason to send in one round."""
+        kinds = self._model_tensors(own=True, frozen=True) | {"shared": self.state.shared}
+        return sum(tensor.nbytes for named in kinds.values() for tensor in named.values())
+
+    def _model_tensors(self, own: bool, frozen: bool) -> Kinds:
+        flat, norms = self.learner.flat, self.learner.norms
+        kinds = {"shared": {"x": self.state.x}, "buffer": flat.buffers()}
+        if frozen:
+            kinds["frozen"] = flat.frozen
+        if own:
+            kinds["norms"] = {"averages": norms.averages, "updates": norms.updates}
+        return kinds
+
+    def _record(self, kinds: Kinds, own: Own | None) -> Record:
+        tensors = {f"{kind}/{n}": t for kind, named in kinds.items() for n, t in named.items()}
+        return Record(Header(ledger=self.ledger, progress=self.state.progress, own=own), tensors)
+
+    @torch.no_grad()
+    def _load(self, record: Record, kinds: Kinds) -> None:
+        for kind, expected in kinds.items():
+            _require_like(record.of_kind(kind), expected)
+        vectors = record.of_kind("shared")
+        if not all(vector.isfinite().all() for vector in vectors.values()):
+            raise ValueError("holds values that are not finite")
+        # The state's vectors may share memory, so they are replaced. The model's are filled.
+        self.state.shared |= {name: vector.to(self.state.x) for name, vector in vectors.items()}
+        for kind in kinds.keys() - {"shared"}:
+            for name, tensor in record.of_kind(kind).items():
+                kinds[kind][name].copy_(tensor)
+
+
+def _require_like(found: Mapping[str, Tensor], expected: Mapping[str, Tensor]) -> None:
+    for name in sorted({*found, *expected}):
+        layouts = [
+            (t.shape, t.dtype) for t in (found.get(name), expected.get(name)) if t is not None
+        ]
+        if len(layouts) < 2 or layouts[0] != layouts[1]:
+            raise ValueError(f"is of another model: '{name}' does not match")

@@ -1,0 +1,43 @@
+"""What a node says of its run when it ends."""
+
+from typing import Any
+
+from dasgd_node.algorithm.settling import current_stepsize
+from dasgd_node.errors import DasgdError, DivergedError, Interrupted, NetworkError
+from dasgd_node.node.record import Scores
+from dasgd_node.node.replica import Replica
+
+_FAILURES = {Interrupted: "interrupted", NetworkError: "no_quorum", DivergedError: "diverged"}
+
+
+def summarise(replica: Replica, own_scores: Scores, error: DasgdError | None) -> dict[str, Any]:
+    """The content of summary.json."""
+    ledger, progress, own = replica.ledger, replica.state.progress, replica.own
+    took_part = ledger.took_part(progress.iteration)
+    summary: dict[str, Any] = {
+        "id": own.peer,
+        "run": ledger.run,
+        "finished": error is None,
+        "stop_reason": _FAILURES.get(type(error), "error") if error else progress.reason,
+        "iterations": progress.iteration,
+        "epochs": round(progress.iteration / replica.stopping.epoch, 2),
+        "stopped_at": progress.stopped_at,
+        "settled_from": progress.settle_from,
+        "stepsize": current_stepsize(progress),
+        "backoffs": progress.backoffs,
+        "seconds": round(own.seconds, 2),
+        "bytes_sent": own.bytes_sent,
+        "device": str(replica.state.x.device),
+        "precision": str(replica.learner.precision).removeprefix("torch."),
+        "batch_size": ledger.terms.batch_size or "full",
+        "took_part": {
+            peer: {"iterations": took_part[peer], "samples": samples}
+            for peer, samples in ledger.terms.samples.items()
+        },
+        "missing": [peer for peer in ledger.terms.samples if peer not in ledger.members],
+    }
+    if error:
+        return summary | {"error": str(error)}
+    tested = {name: score for name, score in ledger.scores.items() if name.startswith("test_")}
+    local = {f"local_{name}": own_scores[name] for name in tested if name in own_scores}
+    return summary | tested | local

@@ -1,0 +1,157 @@
+"""Iterations within one view, and the decisions that all members take together."""
+
+import logging
+from collections.abc import Callable
+from concurrent.futures import Executor
+from dataclasses import dataclass
+from typing import Any
+
+from dasgd_node.algorithm import loop, recovery
+from dasgd_node.algorithm.mixing import Mixer
+from dasgd_node.algorithm.settling import current_stepsize
+from dasgd_node.errors import DivergedError
+from dasgd_node.node.record import Scores
+from dasgd_node.node.replica import Replica
+from dasgd_node.node.reviewing import combine, mark
+from dasgd_node.topology.rounds import training_plan
+from dasgd_node.transport.group import Group
+
+log = logging.getLogger("dasgd")
+
+# The bits of a ballot, as the wire schema lists them.
+STEPPING, CHECKPOINT, HURRY, TROUBLE = 1, 2, 4, 8
+
+
+@dataclass(frozen=True)
+class Hooks:
+    """How training reaches the rest of the node."""
+
+    # CHECKPOINT and HURRY, as this node wants them.
+    wishes: Callable[[], int]
+    checkpoint: Callable[[Group], None]
+    report: Callable[[dict[str, Any]], None]
+
+
+class Training:
+    """Lasts until the run is over or the view changes."""
+
+    def __init__(self, group: Group, replica: Replica, hooks: Hooks, executor: Executor | None):
+        self._group, self._replica, self._hooks = group, replica, hooks
+        self._state, self._learner = replica.state, replica.learner
+        settings, samples = replica.preset.settings, replica.ledger.terms.samples
+        self._mixer = Mixer(group, training_plan(group.weights, settings), executor)
+        if settings.name == "auto":
+            present = sum(samples[member] for member in group.members)
+            self._learner.weight = len(group.members) * samples[group.me] / present
+
+    def run(self, tracking: bool) -> None:
+        """Iterate until all members have stopped, or the budget is spent."""
+        group, replica, progress = self._group, self._replica, self._state.progress
+        if not tracking:
+            self._restart_trackers()
+        while not replica.stopping.spent(progress):
+            stepping = progress.stopped_at is None
+            group.vote(STEPPING * stepping | TROUBLE * progress.troubled | self._hooks.wishes())
+            self._iterate()
+            if (votes := group.tally()) is None:
+                continue
+            if votes & TROUBLE and (troubled := self._troubled_members()):
+                self._back_off(f"the gradient at {', '.join(troubled)} was not finite")
+            if not votes & STEPPING:
+                break
+            if votes & HURRY:
+                replica.stopping.hurry(progress)
+            if votes & CHECKPOINT:
+                self._hooks.checkpoint(group)
+        if troubled := self._troubled_members():
+            raise DivergedError(f"the last gradient at {', '.join(troubled)} was not finite")
+
+    def _restart_trackers(self) -> None:
+        replica, ledger, progress = self._replica, self._replica.ledger, self._state.progress
+        loss = self._begin()
+        if ledger.members != self._group.members:
+            replica.stopping.reopen(progress, replica.preset.settings.initial_stepsize)
+            ledger.took_part_before = ledger.took_part(progress.iteration)
+            ledger.members, ledger.since = self._group.members, progress.iteration
+        if progress.first_loss is None:
+            self._report(loss, self._review(loss))
+
+    def _begin(self) -> float | None:
+        replica = self._replica
+        self._release_held_out()
+        loss = loop.begin(self._state, replica.preset, self._learner, self._mixer)
+        replica.own.tracking = True
+        replica.commit(self._group.view)
+        return loss
+
+    def _iterate(self) -> None:
+        replica, state = self._replica, self._state
+        self._release_held_out()
+        step = loop.iterate(state, replica.preset, self._learner, self._mixer)
+        self._learner.norms.absorb(step.statistics)
+        replica.stopping.after_iteration(state, step.gradient)
+        replica.commit(self._group.view)
+        scores: Scores = {}
+        try:
+            if state.progress.iteration % replica.review_every == 0:
+                scores = self._review(step.loss)
+        finally:
+            self._report(step.loss, scores)
+
+    def _release_held_out(self) -> None:
+        if self._state.progress.settle_from is not None:
+            self._learner.samples.release()
+
+    def _review(self, loss: float | None) -> Scores:
+        replica, progress = self._replica, self._state.progress
+        scores, broken = combine(self._group, mark(replica, loss))
+        held_out = scores.get("held_out_loss")
+        if broken:
+            self._back_off(f"the loss at {', '.join(broken)} was not finite")
+        elif replica.preset.adaptive and recovery.has_blown_up(
+            progress, scores["train_loss"], held_out
+        ):
+            self._back_off(f"the loss rose to {scores['train_loss']:.3g}")
+        else:
+            recovery.mark_good(self._state, scores["train_loss"], held_out)
+            replica.stopping.after_review(
+                progress, scores["train_loss"] if held_out is None else held_out
+            )
+        replica.ledger.scores = scores
+        replica.commit(self._group.view)
+        return scores
+
+    def _troubled_members(self) -> list[str]:
+        answers = self._group.gather(self._state.progress.troubled, bool)
+        return [peer for peer, troubled in answers.items() if troubled]
+
+    def _back_off(self, cause: str) -> None:
+        replica, progress = self._replica, self._state.progress
+        if progress.first_loss is None or not recovery.back_off(self._state, replica.preset):
+            raise DivergedError(
+                f"training diverged at iteration {progress.iteration}: {cause}. "
+                "Check the model and the loss for a division by zero, and the inputs' scale"
+            )
+        log.warning(
+            "%s; back to the last good point, with stepsizes of at most %.2g",
+            cause,
+            progress.ceiling,
+            extra={"peer": self._group.me},
+        )
+        self._learner.norms.forget()
+        replica.own.tracking = False
+        replica.commit(self._group.view)
+        self._begin()
+
+    def _report(self, loss: float | None, scores: Scores) -> None:
+        progress = self._state.progress
+        self._hooks.report(
+            {
+                "iteration": progress.iteration,
+                "epoch": round(progress.iteration / self._replica.stopping.epoch, 4),
+                "stepsize": current_stepsize(progress),
+                "loss": loss,
+                "members": len(self._group.members),
+                **scores,
+            }
+        )
