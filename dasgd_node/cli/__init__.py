@@ -1,0 +1,1 @@
+"""The `dasgd` command. Each command imports what it needs only when it runs."""

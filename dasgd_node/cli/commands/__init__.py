@@ -1,0 +1,1 @@
+"""One module a command, each with a docstring, `configure(parser)` and `run(arguments)`."""

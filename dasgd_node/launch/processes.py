@@ -1,0 +1,136 @@
+"""Every peer as a local process, over gRPC."""
+
+import logging
+import multiprocessing
+import sys
+import threading
+import time
+from collections.abc import Callable
+from multiprocessing.connection import wait
+from pathlib import Path
+from typing import Any
+
+from dasgd_node.errors import DasgdError, Interrupted, NetworkError
+from dasgd_node.launch.local import localised
+from dasgd_node.launch.outcome import first_cause, refuse_finished, write_summary
+from dasgd_node.topology.schema import Topology
+from dasgd_node.transport import node_pb2 as pb
+
+log = logging.getLogger("dasgd")
+
+# The time that nodes get to save their state after they are asked to leave.
+LEAVE_SECONDS = 30.0
+WATCH_SECONDS = 0.25
+Watch = Callable[[list[pb.StatusReply]], None]
+
+
+def launch(
+    topology: Topology,
+    out: Path,
+    leaving: threading.Event,
+    watch: Watch,
+    preload: tuple[str, ...] = (),
+) -> dict[str, Any]:
+    """Run all peers to the end and return the run's summary. Setting `leaving` interrupts.
+
+    `preload` names modules that every node needs, so that they are imported once.
+    """
+    began = time.monotonic()
+    refuse_finished(topology, out)
+    with localised(topology, out) as local:
+        brood = _Brood(local, preload)
+        try:
+            brood.start(out)
+            brood.tend(leaving, watch)
+        finally:
+            brood.kill()
+    if failure := first_cause(brood.errors):
+        raise failure
+    return write_summary(topology, out, time.monotonic() - began)
+
+
+def _enter(*arguments: Any) -> None:
+    # Imported here so that the launcher itself never loads torch.
+    from dasgd_node.launch.child import run_child
+
+    sys.exit(run_child(*arguments))
+
+
+class _Brood:
+    """The nodes' processes. A node's error ends the run; a node that is killed is a lost device."""
+
+    def __init__(self, topology: Topology, preload: tuple[str, ...]) -> None:
+        self.errors: dict[str, DasgdError] = {}
+        self._topology = topology
+        self._context: Any = multiprocessing.get_context(
+            "forkserver" if sys.platform == "linux" else "spawn"
+        )
+        self._context.set_forkserver_preload(["dasgd_node.launch.child", *preload])
+        self._leave_all = self._context.RawValue("b", 0)
+        self._running: dict[Any, tuple[str, Any]] = {}
+        self._statuses = {
+            peer: pb.StatusReply(peer=peer, state="starting") for peer in topology.ids
+        }
+
+    def start(self, out: Path) -> None:
+        for peer in self._topology.ids:
+            ours, theirs = self._context.Pipe(duplex=False)
+            arguments = self._topology, peer, out, theirs, self._leave_all
+            process = self._context.Process(target=_enter, args=arguments, name=peer)
+            process.start()
+            theirs.close()
+            self._running[ours] = peer, process
+
+    def tend(self, leaving: threading.Event, watch: Watch) -> None:
+        deadline, shown = float("inf"), 0.0
+        while self._running and (now := time.monotonic()) < deadline:
+            if (leaving.is_set() or self.errors) and not self._leave_all.value:
+                self._leave_all.value, deadline = True, now + LEAVE_SECONDS
+            # A node's own workers may hold its pipe open, so its exit is watched as well.
+            wait([*self._running, *(p.sentinel for _, p in self._running.values())], WATCH_SECONDS)
+            for pipe, (peer, process) in list(self._running.items()):
+                ended = process.exitcode is not None
+                self._drain(peer, pipe)
+                if ended:
+                    del self._running[pipe]
+                    self._ended(peer, process.exitcode)
+            if now > shown + WATCH_SECONDS or not self._running:
+                watch(list(self._statuses.values()))
+                shown = now
+        for peer, _ in self._running.values():
+            self.errors[peer] = Interrupted(f"{peer} did not leave in {LEAVE_SECONDS:g} s")
+
+    def kill(self) -> None:
+        for _, process in self._running.values():
+            process.kill()
+            process.join()
+
+    def _drain(self, peer: str, pipe: Any) -> None:
+        while pipe.poll():
+            try:
+                kind, content = pipe.recv()
+            except (EOFError, OSError):
+                return
+            if kind == "status":
+                self._statuses[peer] = pb.StatusReply.FromString(content)
+            elif kind == "log":
+                log.log(*content, extra={"peer": peer})
+            elif self._leave_all.value or not isinstance(content, Interrupted):
+                self.errors[peer] = content
+
+    def _ended(self, peer: str, code: int) -> None:
+        if code == 0 or peer in self.errors:
+            return
+        self._statuses[peer].state = "lost"
+        left = sum(status.state != "lost" for status in self._statuses.values())
+        begun = any(status.iteration for status in self._statuses.values())
+        if self._leave_all.value:
+            self.errors[peer] = Interrupted("interrupted; the same command resumes")
+        elif 0 < code != Interrupted.exit_code:
+            self.errors[peer] = DasgdError(f"its process failed with exit code {code}")
+        elif not begun or left < self._topology.quorum:
+            self.errors[peer] = NetworkError(
+                "its process was killed, and too few are left; the same command resumes"
+            )
+        else:
+            log.warning("its process was killed; the others go on", extra={"peer": peer})

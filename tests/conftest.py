@@ -1,0 +1,27 @@
+import os
+
+import pytest
+from hypothesis import settings
+
+# Tests run side by side, and their models are too small to gain from threads.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40)
+settings.load_profile("seeded")
+pytest.register_assert_rewrite("tests.harness")
+
+
+@pytest.fixture
+def devices(tmp_path):
+    """Makes a network of `dasgd node` processes from a topology, and kills what is left."""
+    from tests.harness import Devices
+
+    made = []
+
+    def make(document, folder=tmp_path):
+        made.append(Devices(folder, document))
+        return made[-1]
+
+    yield make
+    for network in made:
+        network.close()
