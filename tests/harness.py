@@ -5,7 +5,9 @@ import os
 import socket
 import subprocess
 import sys
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -55,6 +57,27 @@ def simulated(document, out, given=None, on_metrics=None, leaving=None, folder=R
         for index, peer in enumerate(topology.ids)
     ]
     return simulate(setups, leaving)
+
+
+def over_grpc(document, out, given=None, on_metrics=None):
+    """Like `simulated`, with each node in a thread behind its own sockets."""
+    from dasgd_node.node.life import Setup
+    from dasgd_node.node.networked import run_networked
+    from dasgd_node.tasks.task import Given
+
+    topology = parse_topology(with_addresses(document), out)
+    make_certificates(out / "certs", topology.ids)
+    failed = threading.Event()
+
+    def run(index, peer):
+        setup = Setup(topology, peer, out, given(index) if given else Given(), on_metrics)
+        return run_networked(setup, failed.is_set, on_failure=lambda error: failed.set())
+
+    with ThreadPoolExecutor(len(topology.ids)) as pool:
+        try:
+            return list(pool.map(run, range(len(topology.ids)), topology.ids))
+        finally:
+            failed.set()
 
 
 def free_ports(count):

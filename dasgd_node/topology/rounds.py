@@ -14,8 +14,8 @@ from dasgd_node.topology.settings import Algorithm
 from dasgd_node.topology.weights import Weights
 
 SAME_EIGENVALUE = 1e-12
-# A plan may magnify rounding errors this much, which leaves float32 five good digits.
-MAX_MAGNIFICATION = 100.0
+# A plan may magnify rounding errors this much, which leaves float32 four good digits.
+MAX_MAGNIFICATION = 1000.0
 # The share of the peers' disagreement that Chebyshev rounds may leave in training.
 TRAINING_RESIDUAL = 0.01
 # Iterations between the times that `auto` sends y2.
