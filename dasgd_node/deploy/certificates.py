@@ -1,66 +1,153 @@
-"""An authority, and one certificate for each peer and for the operator."""
+"""A folder of certificates and keys. No key in it is ever overwritten or deleted."""
 
-import datetime
-import os
+import getpass
+import sys
 from collections.abc import Iterable
+from functools import cached_property
 from pathlib import Path
 
 from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
-from cryptography.hazmat.primitives.asymmetric import ec
-from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
+from cryptography.hazmat.primitives.asymmetric.types import PrivateKeyTypes
 
-from dasgd_node.transport.tls import OPERATOR, certified_name
+from dasgd_node.deploy.authority import Authority, PrivateKey, name_of, new_key
+from dasgd_node.deploy.files import write_private
+from dasgd_node.errors import InputError
+from dasgd_node.node.folder import replace_file
+from dasgd_node.transport.tls import OPERATOR, fault, reading_pem
 
 VALID_DAYS = 825
+PEM = serialization.Encoding.PEM
 
 
 def make_certificates(folder: Path, peers: Iterable[str]) -> None:
-    """Write a new authority and keys into `folder`, which must hold none."""
-    folder.mkdir(parents=True, exist_ok=True, mode=0o700)
-    authority_key = ec.generate_private_key(ec.SECP256R1())
-    issuer = _name("dasgd authority")
-    authority = _draft(issuer, issuer, authority_key, 3650).add_extension(
-        x509.BasicConstraints(ca=True, path_length=0), critical=True
-    )
-    _write(folder, "ca", authority.sign(authority_key, hashes.SHA256()), authority_key)
-    uses = [ExtendedKeyUsageOID.SERVER_AUTH, ExtendedKeyUsageOID.CLIENT_AUTH]
+    """Give `folder` whatever it lacks: an authority, and keys for `peers` and the operator."""
+    certificates = Certificates(folder)
     for holder in [*peers, OPERATOR]:
-        key = ec.generate_private_key(ec.SECP256R1())
-        names = x509.SubjectAlternativeName([x509.DNSName(certified_name(holder))])
-        draft = (
-            _draft(_name(holder), issuer, key, VALID_DAYS)
-            .add_extension(names, critical=False)
-            .add_extension(x509.ExtendedKeyUsage(uses), critical=False)
-        )
-        _write(folder, holder, draft.sign(authority_key, hashes.SHA256()), key)
+        certificates.provide(holder)
 
 
-def _name(common: str) -> x509.Name:
-    return x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, common)])
+class Certificates:
+    """Methods say what they did. `ca` and `ca_key` name an authority that is kept elsewhere."""
+
+    def __init__(
+        self,
+        folder: Path,
+        days: int = VALID_DAYS,
+        ca: Path | None = None,
+        ca_key: Path | None = None,
+    ) -> None:
+        self._folder, self._days, self._ca_key = folder, days, ca_key
+        folder.mkdir(parents=True, exist_ok=True, mode=0o700)
+        if ca:
+            self._adopt(ca)
+
+    def provide(self, holder: str) -> str:
+        """Issue a certificate unless there is one."""
+        if (held := self._certificate(holder)) is None:
+            authority = self._authority
+            return self._issue(authority, holder, self._own_key(holder).public_key(), "issued")
+        if why := fault(held, holder, _read_chain(self._folder / "ca.crt")):
+            return f"kept, but {why}"
+        return f"kept, valid until {held.not_valid_after_utc:%Y-%m-%d}"
+
+    def renew(self, holder: str) -> str:
+        """Certify the same key again, so that only the certificate has to travel."""
+        if (held := self._certificate(holder)) is None:
+            return self.provide(holder)
+        return self._issue(self._authority, holder, held.public_key(), "renewed")
+
+    def request(self, holder: str) -> Path:
+        """Write a signing request for the holder's key, which is made if there is none."""
+        draft = x509.CertificateSigningRequestBuilder().subject_name(name_of(holder))
+        path = self._folder / f"{holder}.csr"
+        replace_file(path, draft.sign(self._own_key(holder), hashes.SHA256()).public_bytes(PEM))
+        return path
+
+    def sign(self, holder: str, path: Path) -> str:
+        """Certify a request's key as `holder`. Nothing else is taken from the request."""
+        with reading_pem(path, "a signing request") as content:
+            request = x509.load_pem_x509_csr(content)
+            key, genuine = request.public_key(), request.is_signature_valid
+        if not genuine:
+            raise InputError(f"{path} was not signed by the key in it; make the request again")
+        for other in self._folder.glob("*.crt"):
+            if other.stem != holder and _read_chain(other)[0].public_key() == key:
+                raise InputError(f"{path} is for the key of {other.name}; check --id")
+        older = self._folder / f"{holder}.key"
+        replaced = older.exists() and self._own_key(holder).public_key() != key
+        done = self._issue(self._authority, holder, key, "signed")
+        if replaced:
+            # Left in place, it would be bundled with a certificate that it does not match.
+            aside = older.rename(f"{older}.replaced-{x509.random_serial_number() % 16**8:08x}")
+            done += f"; its former key is now {aside.name}"
+        return done
+
+    def _issue(self, authority: Authority, holder: str, key: object, verb: str) -> str:
+        certificate = authority.issue(holder, key, self._days)
+        replace_file(self._folder / f"{holder}.crt", certificate.public_bytes(PEM))
+        return f"{verb}, valid until {certificate.not_valid_after_utc:%Y-%m-%d}"
+
+    def _certificate(self, holder: str) -> x509.Certificate | None:
+        path = self._folder / f"{holder}.crt"
+        return _read_chain(path)[0] if path.exists() else None
+
+    def _own_key(self, holder: str) -> PrivateKey:
+        path = self._folder / f"{holder}.key"
+        if not path.exists():
+            _write_key(path, new_key())
+        if not isinstance(key := _read_key(path), PrivateKey):
+            raise InputError(f"{path} must be an RSA or ECDSA key")
+        return key
+
+    def _adopt(self, ca: Path) -> None:
+        """Take the certificates of the user's authority, but never a key in the same file."""
+        chain, own = _read_chain(ca), self._folder / "ca.crt"
+        if own.exists() and _read_chain(own) != chain:
+            raise InputError(f"{own} is another authority than {ca}; set another `network.certs`")
+        self._authority = Authority.existing(chain, _read_key(self._ca_key or ca))
+        if not own.exists():
+            replace_file(own, b"".join(item.public_bytes(PEM) for item in chain))
+
+    @cached_property
+    def _authority(self) -> Authority:
+        """Read only when something must be signed, so that the key can be kept offline."""
+        path, key_path = self._folder / "ca.crt", self._ca_key or self._folder / "ca.key"
+        if path.exists():
+            if not key_path.exists():
+                raise InputError(
+                    f"signing needs the authority's key, and {key_path} is not there; "
+                    "name it with --ca-key, or run this where the authority is kept"
+                )
+            return Authority.existing(_read_chain(path), _read_key(key_path))
+        if self._ca_key or key_path.exists() or any(self._folder.glob("*.crt")):
+            raise InputError(
+                f"{path} is missing, and a new authority would not match the rest; "
+                "restore it (every device has a copy) or name it with --ca"
+            )
+        authority = Authority.new()
+        _write_key(key_path, authority.key)
+        replace_file(path, authority.certificate.public_bytes(PEM))
+        return authority
 
 
-def _draft(
-    subject: x509.Name, issuer: x509.Name, key: ec.EllipticCurvePrivateKey, days: int
-) -> x509.CertificateBuilder:
-    now = datetime.datetime.now(datetime.UTC)
-    return x509.CertificateBuilder(
-        issuer_name=issuer,
-        subject_name=subject,
-        public_key=key.public_key(),
-        serial_number=x509.random_serial_number(),
-        # Devices without a battery-backed clock often run behind.
-        not_valid_before=(now - datetime.timedelta(days=2)).replace(tzinfo=None),
-        not_valid_after=(now + datetime.timedelta(days=days)).replace(tzinfo=None),
-    )
+def _read_chain(path: Path) -> list[x509.Certificate]:
+    with reading_pem(path, "a certificate") as content:
+        return x509.load_pem_x509_certificates(content)
 
 
-def _write(
-    folder: Path, holder: str, certificate: x509.Certificate, key: ec.EllipticCurvePrivateKey
-) -> None:
-    pem = serialization.Encoding.PEM
-    secret = key.private_bytes(pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
-    flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
-    with open(os.open(folder / f"{holder}.key", flags, 0o600), "wb") as file:
-        file.write(secret)
-    (folder / f"{holder}.crt").write_bytes(certificate.public_bytes(pem))
+def _read_key(path: Path) -> PrivateKeyTypes:
+    with reading_pem(path, "a private key") as content:
+        if b"ENCRYPTED" not in content:
+            return serialization.load_pem_private_key(content, None)
+        prompt = f"Passphrase for {path}: "
+        typed = getpass.getpass(prompt) if sys.stdin.isatty() else sys.stdin.readline()
+        try:
+            return serialization.load_pem_private_key(content, typed.rstrip("\n").encode())
+        except (ValueError, TypeError):
+            raise InputError(f"{path} is encrypted; type or pipe in the right passphrase") from None
+
+
+def _write_key(path: Path, key: PrivateKey) -> None:
+    form = serialization.PrivateFormat.PKCS8
+    write_private(path, key.private_bytes(PEM, form, serialization.NoEncryption()))

@@ -26,12 +26,17 @@ def split_address(address: str) -> tuple[str, int]:
     )
 
 
-def is_loopback(address: str) -> bool:
-    host, _ = split_address(address)
+def ip_of(address: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
+    """The host as an IP address, unless it is a name."""
     try:
-        return ipaddress.ip_address(host).is_loopback
+        return ipaddress.ip_address(split_address(address)[0])
     except ValueError:
-        return host == "localhost"
+        return None
+
+
+def is_loopback(address: str) -> bool:
+    ip = ip_of(address)
+    return ip.is_loopback if ip else split_address(address)[0] == "localhost"
 
 
 class Peer(Section):
@@ -61,6 +66,16 @@ class Peer(Section):
     @classmethod
     def _host_and_port(cls, given: str) -> str:
         split_address(given)
+        return given
+
+    @field_validator("address")
+    @classmethod
+    def _can_be_dialled(cls, given: str) -> str:
+        if (ip := ip_of(given)) and ip.is_unspecified:
+            raise ValueError(
+                f"neighbours cannot dial '{given}'; give this device's name or IP address here. "
+                "A node listens on every interface unless `bind` says otherwise"
+            )
         return given
 
     @field_validator("device")

@@ -83,12 +83,42 @@ class Header(_message.Message):
     votes: int
     def __init__(self, view: _Optional[int] = ..., round: _Optional[int] = ..., content: _Optional[_Union[Content, str]] = ..., size: _Optional[int] = ..., votes: _Optional[int] = ...) -> None: ...
 
+class ProbeRequest(_message.Message):
+    __slots__ = ("padding", "reply_bytes", "hello", "speed")
+    PADDING_FIELD_NUMBER: _ClassVar[int]
+    REPLY_BYTES_FIELD_NUMBER: _ClassVar[int]
+    HELLO_FIELD_NUMBER: _ClassVar[int]
+    SPEED_FIELD_NUMBER: _ClassVar[int]
+    padding: bytes
+    reply_bytes: int
+    hello: Hello
+    speed: Speed
+    def __init__(self, padding: _Optional[bytes] = ..., reply_bytes: _Optional[int] = ..., hello: _Optional[_Union[Hello, _Mapping]] = ..., speed: _Optional[_Union[Speed, _Mapping]] = ...) -> None: ...
+
+class ProbeReply(_message.Message):
+    __slots__ = ("padding", "hello")
+    PADDING_FIELD_NUMBER: _ClassVar[int]
+    HELLO_FIELD_NUMBER: _ClassVar[int]
+    padding: bytes
+    hello: Hello
+    def __init__(self, padding: _Optional[bytes] = ..., hello: _Optional[_Union[Hello, _Mapping]] = ...) -> None: ...
+
+class Speed(_message.Message):
+    __slots__ = ("round_trip", "sending", "receiving")
+    ROUND_TRIP_FIELD_NUMBER: _ClassVar[int]
+    SENDING_FIELD_NUMBER: _ClassVar[int]
+    RECEIVING_FIELD_NUMBER: _ClassVar[int]
+    round_trip: float
+    sending: float
+    receiving: float
+    def __init__(self, round_trip: _Optional[float] = ..., sending: _Optional[float] = ..., receiving: _Optional[float] = ...) -> None: ...
+
 class StatusRequest(_message.Message):
     __slots__ = ()
     def __init__(self) -> None: ...
 
 class StatusReply(_message.Message):
-    __slots__ = ("peer", "state", "iteration", "epoch", "last_iteration", "stepsize", "loss", "scores", "links", "members", "bytes_sent", "seconds")
+    __slots__ = ("peer", "state", "iteration", "epoch", "last_iteration", "stepsize", "loss", "scores", "links", "members", "bytes_sent", "seconds", "hung")
     class ScoresEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -115,6 +145,7 @@ class StatusReply(_message.Message):
     MEMBERS_FIELD_NUMBER: _ClassVar[int]
     BYTES_SENT_FIELD_NUMBER: _ClassVar[int]
     SECONDS_FIELD_NUMBER: _ClassVar[int]
+    HUNG_FIELD_NUMBER: _ClassVar[int]
     peer: str
     state: str
     iteration: int
@@ -127,7 +158,8 @@ class StatusReply(_message.Message):
     members: _containers.RepeatedScalarFieldContainer[str]
     bytes_sent: int
     seconds: float
-    def __init__(self, peer: _Optional[str] = ..., state: _Optional[str] = ..., iteration: _Optional[int] = ..., epoch: _Optional[float] = ..., last_iteration: _Optional[int] = ..., stepsize: _Optional[float] = ..., loss: _Optional[float] = ..., scores: _Optional[_Mapping[str, float]] = ..., links: _Optional[_Mapping[str, str]] = ..., members: _Optional[_Iterable[str]] = ..., bytes_sent: _Optional[int] = ..., seconds: _Optional[float] = ...) -> None: ...
+    hung: bool
+    def __init__(self, peer: _Optional[str] = ..., state: _Optional[str] = ..., iteration: _Optional[int] = ..., epoch: _Optional[float] = ..., last_iteration: _Optional[int] = ..., stepsize: _Optional[float] = ..., loss: _Optional[float] = ..., scores: _Optional[_Mapping[str, float]] = ..., links: _Optional[_Mapping[str, str]] = ..., members: _Optional[_Iterable[str]] = ..., bytes_sent: _Optional[int] = ..., seconds: _Optional[float] = ..., hung: bool = ...) -> None: ...
 
 class StopRequest(_message.Message):
     __slots__ = ()

@@ -6,11 +6,12 @@ from collections.abc import Callable, Iterator
 import grpc
 
 from dasgd_node.transport import node_pb2 as pb
+from dasgd_node.transport.access import require_neighbour, require_operator
 from dasgd_node.transport.channels import SERVICE
 from dasgd_node.transport.handshake import Handshake
 from dasgd_node.transport.mesh import Mesh
+from dasgd_node.transport.probing import answer_probe
 from dasgd_node.transport.streams import StreamLink, pump, read_hello
-from dasgd_node.transport.tls import OPERATOR, certified_name
 
 Code = grpc.StatusCode
 
@@ -29,27 +30,18 @@ class Service:
         self._mesh, self._status, self._stop, self._timeout = mesh, status, stop, timeout
 
     def handler(self) -> grpc.GenericRpcHandler:
-        def unary(method: Callable[..., object]) -> grpc.RpcMethodHandler:
-            return grpc.unary_unary_rpc_method_handler(
-                method, response_serializer=lambda reply: reply.SerializeToString()
-            )
-
-        # Frames pass as raw bytes, which `wire` reads and writes with fewer copies.
+        # Messages pass as raw bytes, which `wire` reads and writes with fewer copies.
         methods = {
             "Exchange": grpc.stream_stream_rpc_method_handler(self.exchange),
-            "Status": unary(self.status),
-            "Stop": unary(self.stop),
+            "Probe": grpc.unary_unary_rpc_method_handler(self.probe),
+            "Status": grpc.unary_unary_rpc_method_handler(self.status),
+            "Stop": grpc.unary_unary_rpc_method_handler(self.stop),
         }
         return grpc.method_handlers_generic_handler(SERVICE, methods)
 
     def exchange(self, incoming: Iterator[bytes], context: grpc.ServicerContext) -> Iterator[bytes]:
-        mesh, handshake = self._mesh, self.handshake
-        peer = next((p for p in mesh.declared.rows[mesh.me] if _holds(context, p)), "")
-        if not peer:
-            context.abort(Code.PERMISSION_DENIED, f"the caller is not a neighbour of {mesh.me}")
-        if handshake is None:
-            context.abort(Code.UNAVAILABLE, "it is still loading its data")
-            return
+        mesh = self._mesh
+        peer, handshake = self._admit(context)
         link = StreamLink()
         link.cancel = context.cancel
         hello = read_hello(incoming, link, self._timeout)
@@ -66,21 +58,22 @@ class Service:
         threading.Thread(target=pump, args=arguments, name=f"dasgd-{peer}", daemon=True).start()
         yield from link.outgoing()
 
-    def status(self, _: bytes, context: grpc.ServicerContext) -> pb.StatusReply:
-        _require_operator(context)
-        return self._status()
+    def probe(self, request: bytes, context: grpc.ServicerContext) -> bytes:
+        return answer_probe(request, context, self._admit(context)[1])[1]
 
-    def stop(self, _: bytes, context: grpc.ServicerContext) -> pb.StopReply:
-        _require_operator(context)
+    def status(self, _: bytes, context: grpc.ServicerContext) -> bytes:
+        require_operator(context)
+        return self._status().SerializeToString()
+
+    def stop(self, _: bytes, context: grpc.ServicerContext) -> bytes:
+        require_operator(context)
         self._stop()
-        return pb.StopReply()
+        return pb.StopReply().SerializeToString()
 
-
-def _holds(context: grpc.ServicerContext, holder: str) -> bool:
-    names = context.auth_context().get("peer_dns", ())
-    return list(names) == [certified_name(holder).encode()]
-
-
-def _require_operator(context: grpc.ServicerContext) -> None:
-    if not _holds(context, OPERATOR):
-        context.abort(Code.PERMISSION_DENIED, "this call needs the operator's certificate")
+    def _admit(self, context: grpc.ServicerContext) -> tuple[str, Handshake]:
+        mesh, handshake = self._mesh, self.handshake
+        peer = require_neighbour(context, mesh.me, mesh.declared.rows[mesh.me])
+        if handshake is None:
+            context.abort(Code.UNAVAILABLE, "it is still loading its data")
+        assert handshake is not None
+        return peer, handshake

@@ -1,11 +1,13 @@
 """A peer's certificate, key and authority. There is no mode without them."""
 
 import datetime
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from cryptography import x509
-from cryptography.exceptions import InvalidSignature
+from cryptography.exceptions import InvalidSignature, UnsupportedAlgorithm
 from cryptography.hazmat.primitives.serialization import load_pem_private_key
 
 from dasgd_node.errors import InputError
@@ -16,6 +18,48 @@ OPERATOR = "operator"
 def certified_name(holder: str) -> str:
     """The DNS name in the certificate of a peer or the operator. It is never resolved."""
     return f"{holder.lower()}.dasgd.internal"
+
+
+@contextmanager
+def reading_pem(path: Path, what: str) -> Iterator[bytes]:
+    """The content of a file. A failure to read it, or to parse it in the block, names the file."""
+    try:
+        yield path.read_bytes()
+    except OSError as error:
+        mend = "; make it with `dasgd certs`" if isinstance(error, FileNotFoundError) else ""
+        raise InputError(f"cannot read {path}: {error.strerror}{mend}") from None
+    except (ValueError, TypeError, UnsupportedAlgorithm):
+        raise InputError(f"{path} is not {what} in PEM form") from None
+
+
+def out_of_date(certificate: x509.Certificate) -> str | None:
+    """Completes "it ...", if the certificate is not valid now."""
+    now = datetime.datetime.now(datetime.UTC)
+    if now > certificate.not_valid_after_utc:
+        return f"expired on {certificate.not_valid_after_utc:%Y-%m-%d}"
+    if now < certificate.not_valid_before_utc:
+        return f"is not valid yet; check this device's clock, which says {now:%Y-%m-%d}"
+    return None
+
+
+def fault(
+    certificate: x509.Certificate, holder: str, authorities: list[x509.Certificate]
+) -> str | None:
+    """Why TLS would refuse this certificate as `holder`'s, with the mend."""
+    renew = f"renew it with `dasgd certs TOPOLOGY --renew --id {holder}`"
+    if why := out_of_date(certificate):
+        return f"it {why}" + (f"; {renew}" if why.startswith("expired") else "")
+    names: list[str] = []
+    with suppress(x509.ExtensionNotFound):
+        listed = certificate.extensions.get_extension_for_class(x509.SubjectAlternativeName)
+        names = listed.value.get_values_for_type(x509.DNSName)
+    if names != [certified_name(holder)]:
+        return f"it must name {certified_name(holder)} alone, not {names!a}"
+    for authority in authorities:
+        with suppress(ValueError, TypeError, InvalidSignature):
+            certificate.verify_directly_issued_by(authority)
+            return (why := out_of_date(authority)) and f"its authority, ca.crt, {why}"
+    return "it comes from another authority than ca.crt; copy both from the same folder"
 
 
 @dataclass(frozen=True)
@@ -29,32 +73,18 @@ class Identity:
     @classmethod
     def load(cls, folder: Path, holder: str) -> "Identity":
         """Read and check the files, since TLS itself would only say that a handshake failed."""
-        paths = folder / "ca.crt", folder / f"{holder}.crt", folder / f"{holder}.key"
-        try:
-            identity = cls(*(path.read_bytes() for path in paths))
-        except OSError as error:
-            raise InputError(
-                f"cannot read {error.filename}: {error.strerror}; make it with `dasgd certs`"
-            ) from None
-        try:
-            identity._check(holder)
-        except (ValueError, TypeError, x509.ExtensionNotFound) as error:
-            raise InputError(f"cannot use {paths[1]} and its key: {error}") from None
-        return identity
+        with reading_pem(folder / "ca.crt", "a certificate") as authority:
+            authorities = x509.load_pem_x509_certificates(authority)
+        with reading_pem(path := folder / f"{holder}.crt", "a certificate") as certificate:
+            own = x509.load_pem_x509_certificate(certificate)
+            why = fault(own, holder, authorities)
+        with reading_pem(folder / f"{holder}.key", "an unencrypted private key") as key:
+            if load_pem_private_key(key, None).public_key() != own.public_key():
+                why = why or f"{holder}.key belongs to another certificate"
+        if why:
+            raise InputError(f"cannot use {path}: {why}")
+        return cls(authority, certificate, key)
 
-    def _check(self, holder: str) -> None:
-        certificate = x509.load_pem_x509_certificate(self.certificate)
-        now = datetime.datetime.now(datetime.UTC)
-        if now > certificate.not_valid_after_utc:
-            raise ValueError(f"it expired on {certificate.not_valid_after_utc:%Y-%m-%d}")
-        if now < certificate.not_valid_before_utc:
-            raise ValueError("it is not valid yet; check this device's clock")
-        names = certificate.extensions.get_extension_for_class(x509.SubjectAlternativeName)
-        if names.value.get_values_for_type(x509.DNSName) != [certified_name(holder)]:
-            raise ValueError(f"it must name {certified_name(holder)} alone")
-        if load_pem_private_key(self.key, None).public_key() != certificate.public_key():
-            raise ValueError("the key belongs to another certificate")
-        try:
-            certificate.verify_directly_issued_by(x509.load_pem_x509_certificate(self.authority))
-        except (ValueError, InvalidSignature):
-            raise ValueError("it comes from another authority than ca.crt") from None
+    @property
+    def expires(self) -> datetime.datetime:
+        return x509.load_pem_x509_certificate(self.certificate).not_valid_after_utc

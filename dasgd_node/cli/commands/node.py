@@ -4,44 +4,94 @@ import json
 import logging
 import time
 from argparse import ArgumentParser, Namespace
-from typing import Any
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import TYPE_CHECKING, Any
 
+from dasgd_node.cli.logs import start_json_logging
 from dasgd_node.cli.options import add_out, add_topology
+from dasgd_node.cli.values import local_address
+
+if TYPE_CHECKING:
+    from dasgd_node.node.life import Node
+    from dasgd_node.topology.schema import Topology
+    from dasgd_node.transport.node_pb2 import StatusReply
+
+log = logging.getLogger("dasgd")
 
 
 def configure(parser: ArgumentParser) -> None:
     add_topology(parser)
     parser.add_argument("--id", required=True, help="which peer this device is")
     add_out(parser)
+    for option, what in (("--metrics", "Prometheus metrics"), ("--health", "/healthz and /readyz")):
+        parser.add_argument(
+            option,
+            type=local_address,
+            metavar="[HOST:]PORT",
+            help=f"serve {what} over HTTP, on loopback unless HOST is given",
+        )
+    parser.add_argument("--log-format", choices=("text", "json"), default="text")
 
 
 def run(arguments: Namespace) -> None:
+    if arguments.log_format == "json":
+        start_json_logging(arguments.id)
+
+    from dasgd_node.cli.progress import print_outcome
+    from dasgd_node.deploy.health import health_page
+    from dasgd_node.deploy.metrics import metrics_page
+    from dasgd_node.deploy.serving import serving
+    from dasgd_node.node.folder import MODEL, SUMMARY
     from dasgd_node.topology.reading import load_topology
+    from dasgd_node.transport.node_pb2 import StatusReply
 
     topology = load_topology(arguments.topology)
-    peer_id, out = topology.peer(arguments.id).id, arguments.out
+    peer_id = topology.peer(arguments.id).id
+    started: list[Node] = []
 
+    def status() -> StatusReply:
+        return started[0].status() if started else StatusReply(peer=peer_id, state="loading")
+
+    # These come up before torch, which a small device takes many seconds to import.
+    with ExitStack() as stack:
+        if arguments.health:
+            stack.enter_context(serving(health_page(status), arguments.health, "health"))
+        if arguments.metrics:
+            stack.enter_context(serving(metrics_page(status), arguments.metrics, "metrics"))
+        _train(topology, arguments, status, started.append)
+    folder = arguments.out / peer_id
+    summary = json.loads((folder / SUMMARY).read_bytes())
+    if arguments.log_format == "json":
+        log.info("finished", extra={"fields": summary | {"model": str(folder / MODEL)}})
+    else:
+        print_outcome(summary, folder / MODEL)
+
+
+def _train(
+    topology: "Topology",
+    arguments: Namespace,
+    status: Callable[[], "StatusReply"],
+    watch: Callable[["Node"], None],
+) -> None:
     import torch
 
-    from dasgd_node.cli.progress import LINE_SECONDS, line, print_outcome
+    from dasgd_node.cli.progress import LINE_SECONDS, line
     from dasgd_node.cli.signals import leave_on_signals
-    from dasgd_node.node.folder import MODEL, SUMMARY
-    from dasgd_node.node.life import Node, Setup
+    from dasgd_node.cli.standing import fields_of
+    from dasgd_node.node.life import Setup
     from dasgd_node.node.networked import local_peers, run_networked, share_of_threads
 
-    nearby = local_peers(topology, peer_id)
+    nearby = local_peers(topology, arguments.id)
     torch.set_num_threads(share_of_threads(len(nearby)))
-    started: list[Node] = []
     logged = -LINE_SECONDS
 
     def log_progress(_: dict[str, Any]) -> None:
         nonlocal logged
         if time.monotonic() > logged + LINE_SECONDS:
-            logged = time.monotonic()
-            logging.getLogger("dasgd").info("%s", line(started[0].status()))
+            logged, now = time.monotonic(), status()
+            log.info("%s", line(now), extra={"fields": fields_of(now)})
 
-    setup = Setup(
-        topology, peer_id, out, on_metrics=log_progress, local_index=nearby.index(peer_id)
-    )
-    run_networked(setup, leave_on_signals().is_set, started.append)
-    print_outcome(json.loads((out / peer_id / SUMMARY).read_bytes()), out / peer_id / MODEL)
+    index = nearby.index(arguments.id)
+    setup = Setup(topology, arguments.id, arguments.out, on_metrics=log_progress, local_index=index)
+    run_networked(setup, leave_on_signals().is_set, watch)
