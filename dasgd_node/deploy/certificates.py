@@ -11,7 +11,7 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric.types import PrivateKeyTypes
 
 from dasgd_node.deploy.authority import Authority, PrivateKey, name_of, new_key
-from dasgd_node.deploy.files import write_private
+from dasgd_node.deploy.files import read_chain, write_chain, write_private
 from dasgd_node.errors import InputError
 from dasgd_node.node.folder import replace_file
 from dasgd_node.transport.tls import OPERATOR, fault, reading_pem
@@ -47,7 +47,7 @@ class Certificates:
         if (held := self._certificate(holder)) is None:
             authority = self._authority
             return self._issue(authority, holder, self._own_key(holder).public_key(), "issued")
-        if why := fault(held, holder, _read_chain(self._folder / "ca.crt")):
+        if why := fault(held, holder, read_chain(self._folder / "ca.crt")):
             return f"kept, but {why}"
         return f"kept, valid until {held.not_valid_after_utc:%Y-%m-%d}"
 
@@ -72,7 +72,7 @@ class Certificates:
         if not genuine:
             raise InputError(f"{path} was not signed by the key in it; make the request again")
         for other in self._folder.glob("*.crt"):
-            if other.stem != holder and _read_chain(other)[0].public_key() == key:
+            if other.stem != holder and read_chain(other)[0].public_key() == key:
                 raise InputError(f"{path} is for the key of {other.name}; check --id")
         older = self._folder / f"{holder}.key"
         replaced = older.exists() and self._own_key(holder).public_key() != key
@@ -85,12 +85,12 @@ class Certificates:
 
     def _issue(self, authority: Authority, holder: str, key: object, verb: str) -> str:
         certificate = authority.issue(holder, key, self._days)
-        replace_file(self._folder / f"{holder}.crt", certificate.public_bytes(PEM))
+        write_chain(self._folder / f"{holder}.crt", [certificate])
         return f"{verb}, valid until {certificate.not_valid_after_utc:%Y-%m-%d}"
 
     def _certificate(self, holder: str) -> x509.Certificate | None:
         path = self._folder / f"{holder}.crt"
-        return _read_chain(path)[0] if path.exists() else None
+        return read_chain(path)[0] if path.exists() else None
 
     def _own_key(self, holder: str) -> PrivateKey:
         path = self._folder / f"{holder}.key"
@@ -102,12 +102,12 @@ class Certificates:
 
     def _adopt(self, ca: Path) -> None:
         """Take the certificates of the user's authority, but never a key in the same file."""
-        chain, own = _read_chain(ca), self._folder / "ca.crt"
-        if own.exists() and _read_chain(own) != chain:
+        chain, own = read_chain(ca), self._folder / "ca.crt"
+        if own.exists() and read_chain(own) != chain:
             raise InputError(f"{own} is another authority than {ca}; set another `network.certs`")
         self._authority = Authority.existing(chain, _read_key(self._ca_key or ca))
         if not own.exists():
-            replace_file(own, b"".join(item.public_bytes(PEM) for item in chain))
+            write_chain(own, chain)
 
     @cached_property
     def _authority(self) -> Authority:
@@ -119,7 +119,7 @@ class Certificates:
                     f"signing needs the authority's key, and {key_path} is not there; "
                     "name it with --ca-key, or run this where the authority is kept"
                 )
-            return Authority.existing(_read_chain(path), _read_key(key_path))
+            return Authority.existing(read_chain(path), _read_key(key_path))
         if self._ca_key or key_path.exists() or any(self._folder.glob("*.crt")):
             raise InputError(
                 f"{path} is missing, and a new authority would not match the rest; "
@@ -127,13 +127,8 @@ class Certificates:
             )
         authority = Authority.new()
         _write_key(key_path, authority.key)
-        replace_file(path, authority.certificate.public_bytes(PEM))
+        write_chain(path, [authority.certificate])
         return authority
-
-
-def _read_chain(path: Path) -> list[x509.Certificate]:
-    with reading_pem(path, "a certificate") as content:
-        return x509.load_pem_x509_certificates(content)
 
 
 def _read_key(path: Path) -> PrivateKeyTypes:

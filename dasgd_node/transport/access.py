@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 import grpc
 
+from dasgd_node.transport.handshake import Handshake
 from dasgd_node.transport.tls import OPERATOR, certified_name
 
 
@@ -20,6 +21,14 @@ def require_operator(context: grpc.ServicerContext) -> None:
         context.abort(
             grpc.StatusCode.PERMISSION_DENIED, "this call needs the operator's certificate"
         )
+
+
+def require_loaded(context: grpc.ServicerContext, handshake: Handshake | None) -> Handshake:
+    """A peer has no handshake until it has read its data and model."""
+    if handshake is None:
+        context.abort(grpc.StatusCode.UNAVAILABLE, "it is still loading its data")
+    assert handshake is not None
+    return handshake
 
 
 def _holds(context: grpc.ServicerContext, holder: str) -> bool:

@@ -7,6 +7,7 @@ import grpc
 from google.protobuf.message import DecodeError
 
 from dasgd_node.transport import node_pb2 as pb
+from dasgd_node.transport.access import require_loaded
 from dasgd_node.transport.channels import SERVICE
 from dasgd_node.transport.handshake import Handshake
 
@@ -18,9 +19,10 @@ ROUND_TRIPS = 5
 
 
 def answer_probe(
-    raw: bytes, context: grpc.ServicerContext, handshake: Handshake
+    raw: bytes, context: grpc.ServicerContext, handshake: Handshake | None
 ) -> tuple[pb.ProbeRequest, bytes]:
     """The request and the reply to it."""
+    handshake = require_loaded(context, handshake)
     try:
         request = pb.ProbeRequest.FromString(raw)
     except DecodeError:

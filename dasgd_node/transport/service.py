@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 import grpc
 
 from dasgd_node.transport import node_pb2 as pb
-from dasgd_node.transport.access import require_neighbour, require_operator
+from dasgd_node.transport.access import require_loaded, require_neighbour, require_operator
 from dasgd_node.transport.channels import SERVICE
 from dasgd_node.transport.handshake import Handshake
 from dasgd_node.transport.mesh import Mesh
@@ -40,8 +40,8 @@ class Service:
         return grpc.method_handlers_generic_handler(SERVICE, methods)
 
     def exchange(self, incoming: Iterator[bytes], context: grpc.ServicerContext) -> Iterator[bytes]:
-        mesh = self._mesh
-        peer, handshake = self._admit(context)
+        mesh, peer = self._mesh, self._neighbour(context)
+        handshake = require_loaded(context, self.handshake)
         link = StreamLink()
         link.cancel = context.cancel
         hello = read_hello(incoming, link, self._timeout)
@@ -59,7 +59,8 @@ class Service:
         yield from link.outgoing()
 
     def probe(self, request: bytes, context: grpc.ServicerContext) -> bytes:
-        return answer_probe(request, context, self._admit(context)[1])[1]
+        self._neighbour(context)
+        return answer_probe(request, context, self.handshake)[1]
 
     def status(self, _: bytes, context: grpc.ServicerContext) -> bytes:
         require_operator(context)
@@ -70,10 +71,5 @@ class Service:
         self._stop()
         return pb.StopReply().SerializeToString()
 
-    def _admit(self, context: grpc.ServicerContext) -> tuple[str, Handshake]:
-        mesh, handshake = self._mesh, self.handshake
-        peer = require_neighbour(context, mesh.me, mesh.declared.rows[mesh.me])
-        if handshake is None:
-            context.abort(Code.UNAVAILABLE, "it is still loading its data")
-        assert handshake is not None
-        return peer, handshake
+    def _neighbour(self, context: grpc.ServicerContext) -> str:
+        return require_neighbour(context, self._mesh.me, self._mesh.declared.rows[self._mesh.me])

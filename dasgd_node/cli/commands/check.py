@@ -1,19 +1,63 @@
-"""Validate a topology, and show how well it mixes and the traffic to expect."""
+"""Validate a topology, and show how well it mixes and the traffic to expect.
+
+With --connect, on a device: test its certificate, port, data, model, memory and neighbours.
+"""
 
 from argparse import ArgumentParser, Namespace
+from typing import TYPE_CHECKING
 
 from dasgd_node.cli.options import add_topology
+from dasgd_node.cli.text import printable
+from dasgd_node.cli.values import between
+from dasgd_node.errors import InputError
+
+if TYPE_CHECKING:
+    from dasgd_node.topology.peers import Peer
+    from dasgd_node.topology.schema import Topology
 
 
 def configure(parser: ArgumentParser) -> None:
     add_topology(parser)
+    parser.add_argument("--connect", action="store_true", help="test this device and its links")
+    parser.add_argument("--id", help="with --connect: which peer this device is")
+    parser.add_argument(
+        "--wait",
+        type=between(float, 0.0, 86_400.0),
+        default=30.0,
+        metavar="SECONDS",
+        help="with --connect: how long to keep trying neighbours (default: 30)",
+    )
 
 
 def run(arguments: Namespace) -> None:
     from dasgd_node.topology.overview import overview
     from dasgd_node.topology.reading import load_topology
 
-    facts = overview(load_topology(arguments.topology))
+    if arguments.connect != (arguments.id is not None):
+        raise InputError("--connect and --id go together: say which peer this device is")
+    topology = load_topology(arguments.topology)
+    me = topology.peer(arguments.id) if arguments.connect else None
     print(f"{arguments.topology} is valid.")
-    for heading, fact in facts.items():
+    for heading, fact in overview(topology).items():
         print(f"  {heading:<13} {fact}")
+    if me:
+        _connect(topology, me, arguments.wait)
+
+
+def _connect(topology: "Topology", me: "Peer", wait: float) -> None:
+    print(f"This device as {me.id}:", flush=True)
+
+    from dasgd_node.deploy.preflight.checks import preflight
+
+    failures = {}
+    for finding in preflight(topology, me, wait):
+        print(f"  {finding.verdict:<4}  {finding.subject}: {printable(finding.text)}", flush=True)
+        if finding.mend:
+            print(f"        mend: {finding.mend}", flush=True)
+        if finding.failure:
+            failures[finding.subject] = finding.failure
+    if failures:
+        # What this device can mend outranks a neighbour that may only be late.
+        worst = min(failures.values(), key=lambda failure: failure.exit_code)
+        raise worst(f"{me.id} is not ready: see {', '.join(failures)}")
+    print(f"{me.id} is ready.")

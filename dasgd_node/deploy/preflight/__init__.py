@@ -1,0 +1,1 @@
+"""`dasgd check --connect`: whether this device could train, before it has to."""

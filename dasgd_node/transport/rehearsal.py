@@ -1,0 +1,91 @@
+"""A node's stand-in during a preflight, so that two devices can check each other."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import grpc
+from grpc_health.v1 import health_pb2, health_pb2_grpc
+
+from dasgd_node.topology.schema import Topology
+from dasgd_node.transport import node_pb2 as pb
+from dasgd_node.transport.access import require_neighbour
+from dasgd_node.transport.channels import SERVICE, open_channel, open_server
+from dasgd_node.transport.endpoint import SPARE_CALLS
+from dasgd_node.transport.handshake import Handshake
+from dasgd_node.transport.probing import answer_probe, probe
+from dasgd_node.transport.streams import StreamLink, read_hello
+from dasgd_node.transport.tls import Identity
+
+CHECKING = "it is running `dasgd check`, not its node"
+
+
+@dataclass(frozen=True)
+class Contact:
+    """A neighbour's settings and, unless its node dialled, the edge's speed from this end."""
+
+    hello: pb.Hello
+    speed: pb.Speed | None
+    dialled_in: bool
+
+
+class Rehearsal:
+    """Answers probes once `handshake` is set, and never joins a neighbour that is training."""
+
+    def __init__(self, topology: Topology, me: str, identity: Identity) -> None:
+        self.handshake: Handshake | None = None
+        self.visits: dict[str, Contact] = {}
+        self._me, self._identity = me, identity
+        self._neighbours = list(topology.weights.rows[me])
+        self._timeout = topology.network.peer_timeout
+        self._server: grpc.Server | None = None
+
+    def listen(self, address: str) -> None:
+        methods = {
+            "Exchange": grpc.stream_stream_rpc_method_handler(self._exchange),
+            "Probe": grpc.unary_unary_rpc_method_handler(self._probe),
+        }
+        server = open_server(self._identity, address, 2 * len(self._neighbours) + SPARE_CALLS)
+        server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(SERVICE, methods)])
+        server.start()
+        self._server = server
+
+    def node_is_at(self, address: str) -> bool:
+        """Whether this peer's own node answers there."""
+        with open_channel(self._identity, self._me, address) as channel:
+            try:
+                request = health_pb2.HealthCheckRequest(service=SERVICE)
+                health_pb2_grpc.HealthStub(channel).Check(request, timeout=self._timeout)
+            except grpc.RpcError:
+                return False
+        return True
+
+    def dial(self, peer: str, address: str) -> Contact:
+        """Raises grpc.RpcError."""
+        assert self.handshake is not None
+        with open_channel(self._identity, peer, address) as channel:
+            return Contact(*probe(channel, self.handshake, self._timeout), dialled_in=False)
+
+    def close(self) -> None:
+        if self._server:
+            # The grace lets the answer to a neighbour's last probe leave.
+            self._server.stop(grace=1).wait(self._timeout)
+
+    def _probe(self, raw: bytes, context: grpc.ServicerContext) -> bytes:
+        peer = require_neighbour(context, self._me, self._neighbours)
+        request, reply = answer_probe(raw, context, self.handshake)
+        if request.hello.peer == peer:
+            theirs = request.speed
+            ours = pb.Speed(
+                round_trip=theirs.round_trip, sending=theirs.receiving, receiving=theirs.sending
+            )
+            self.visits[peer] = Contact(request.hello, ours, dialled_in=True)
+        return reply
+
+    def _exchange(self, incoming: Iterator[bytes], context: grpc.ServicerContext) -> None:
+        peer = require_neighbour(context, self._me, self._neighbours)
+        link = StreamLink()
+        link.cancel = context.cancel
+        if (hello := read_hello(incoming, link, self._timeout)).peer == peer:
+            self.visits[peer] = Contact(hello, None, dialled_in=True)
+        # Even if the settings differ: told so, a node that is waiting to start would exit.
+        context.abort(grpc.StatusCode.UNAVAILABLE, CHECKING)
