@@ -6,8 +6,11 @@ import json
 from dasgd_node.topology.schema import Topology
 
 # The rest of `model` and `data`, such as paths, may differ from device to device.
-_MODEL_KEYS = {"name"}
-_DATA_KEYS = {"name", "partition", "alpha", "limit"}
+_MODEL_KEYS = {"name", "freeze"}
+_DATA_KEYS = {
+    *("name", "partition", "alpha", "limit"),
+    *("task", "categorical", "match_case", "image_size", "channels", "augment"),
+}
 
 
 def shared_settings(topology: Topology) -> dict[str, str]:

@@ -1,13 +1,22 @@
 """What a node keeps on disk, and when."""
 
 import time
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import safetensors.torch
 
 from dasgd_node.errors import DasgdError, StorageError
-from dasgd_node.node.folder import CHECKPOINT, MODEL, SUMMARY, RunFolder, replace_file, replace_json
+from dasgd_node.node.folder import (
+    CHECKPOINT,
+    MODEL,
+    SUMMARY,
+    RunFolder,
+    replace_file,
+    replace_json,
+    storing,
+)
 from dasgd_node.node.record import Own, Record, Scores
 from dasgd_node.node.replica import Replica
 from dasgd_node.node.summary import summarise
@@ -60,10 +69,16 @@ class Store:
         replace_file(self._folder.path / CHECKPOINT, replica.record(own=True, frozen=True).pack())
         self._saved_at = time.monotonic()
 
-    def save_result(self, replica: Replica, own_scores: Scores) -> None:
+    def save_result(
+        self, replica: Replica, own_scores: Scores, exports: Mapping[str, bytes] | None = None
+    ) -> None:
         """The model comes last, so a folder that has one has everything."""
         self.checkpoint(replica)
         replace_json(self._folder.path / SUMMARY, summarise(replica, own_scores, None))
+        for name, content in (exports or {}).items():
+            with storing(path := self._folder.path / name):
+                path.parent.mkdir(parents=True, exist_ok=True)
+            replace_file(path, content)
         weights = replica.learner.state_dict(replica.state.x)
         replace_file(self._folder.path / MODEL, safetensors.torch.save(weights))
 

@@ -1,5 +1,7 @@
 """Batches: what the model is called with, and which samples an iteration sees."""
 
+import inspect
+import itertools
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -10,10 +12,13 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from dasgd_node.errors import InputError, blaming
-from dasgd_node.tasks.data.source import Examples
+from dasgd_node.tasks.data.source import Examples, Request
+from dasgd_node.tasks.data.workers import Workers
 from dasgd_node.tasks.seeds import derive, seed_everything
 
 TARGET_KEYS = ("labels", "label", "targets", "target", "y")
+# A batch's rows and seed.
+Planned = tuple[np.ndarray, int]
 
 
 @dataclass(frozen=True)
@@ -46,7 +51,9 @@ class Batch:
         return Batch(tuple(map(move, self.args)), kwargs, move(self.target), self.rows)
 
     def through(self, model: nn.Module) -> Any:
-        output = model(*self.args, **self.kwargs)
+        # A lone input needs no name, so {"image": ..., "label": ...} suits any model.
+        lone = not self.args and len(self.kwargs) == 1 and not _takes(model, *self.kwargs)
+        output = model(*self.kwargs.values()) if lone else model(*self.args, **self.kwargs)
         return getattr(output, "logits", output)
 
     def require_finite(self) -> None:
@@ -57,17 +64,29 @@ class Batch:
                 raise InputError(f"sample {self.rows[place]} of its data holds NaN or infinity")
 
 
-def fetch(examples: Examples, rows: np.ndarray, seed: int, training: bool) -> Batch:
-    """A batch whose random augmentation is fixed by `seed`."""
+def _takes(model: nn.Module, keyword: str) -> bool:
+    parameters = inspect.signature(model.forward).parameters
+    return keyword in parameters or any(p.kind is p.VAR_KEYWORD for p in parameters.values())
+
+
+def fetch(examples: Examples, plan: Iterator[Planned], training: bool) -> Batch:
+    """The first batch of `plan`, its augmentation fixed by its seed. Workers start on the next."""
+    rows, seed = first = next(plan)
     seed_everything(seed)
     with blaming("cannot read a batch"):
-        return Batch.of(examples.take(rows, training), rows)
+        if not isinstance(examples, Workers):
+            return Batch.of(examples.take(rows, training), rows)
+        ahead = itertools.chain([first], plan)
+        requests = (Request(tuple(part.tolist()), seed, training) for part, seed in ahead)
+        return Batch.of(examples.answer(requests), rows)
 
 
 def in_chunks(examples: Examples, rows: np.ndarray, size: int) -> Iterator[Batch]:
     """All of `rows` once, without augmentation, in chunks of nearly equal size."""
-    for chunk in np.array_split(rows, -(-len(rows) // size)) if len(rows) else ():
-        yield fetch(examples, chunk, int(chunk[0]), training=False)
+    chunks = np.array_split(rows, -(-len(rows) // size)) if len(rows) else []
+    for start in range(len(chunks)):
+        plan = ((chunks[place], int(chunks[place][0])) for place in range(start, len(chunks)))
+        yield fetch(examples, plan, training=False)
 
 
 class Schedule:
@@ -86,8 +105,8 @@ class Schedule:
         return rows
 
     def __getitem__(self, iteration: int) -> Batch:
-        seed = derive(self._seed, "batch", iteration)
-        return fetch(self._examples, self.rows(iteration), seed, training=True)
+        plan = ((self.rows(i), derive(self._seed, "batch", i)) for i in itertools.count(iteration))
+        return fetch(self._examples, plan, training=True)
 
     def _order(self, epoch: int) -> np.ndarray:
         if self._shuffled[0] != epoch:

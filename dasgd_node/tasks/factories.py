@@ -1,6 +1,7 @@
 """The user's own functions, named as `module:function`."""
 
 import importlib
+import re
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -8,16 +9,56 @@ from typing import Any
 
 from dasgd_node.errors import InputError, blaming
 
+# The folder from which each of the user's top-level modules was imported.
+_origins: dict[str, Path] = {}
+
 
 def load_function(reference: str, folder: Path) -> Callable[..., Any]:
     """Import a function, looking first in the topology's folder."""
     module, _, name = reference.partition(":")
     if not module or not name:
         raise InputError(f"'{reference}' must be written module:function, such as task:load")
-    if str(folder) not in sys.path:
-        sys.path.insert(0, str(folder))
+    _prefer(folder)
     with blaming(f"cannot load '{reference}' from {folder}"):
         function: Callable[..., Any] = getattr(
             importlib.import_module(module.removesuffix(".py")), name
         )
+    _origins.update(dict.fromkeys(_modules_in(folder), folder))
     return function
+
+
+def sources_of(reference: str, folder: Path) -> dict[str, bytes]:
+    """The loaded modules of `folder` that a function needs, by their paths from there."""
+    local = _modules_in(folder)
+    pending, found = [reference.partition(":")[0].removesuffix(".py")], {}
+    while pending:
+        name = pending.pop()
+        if name in local and (path := local[name].relative_to(folder).as_posix()) not in found:
+            found[path] = local[name].read_bytes()
+            words = set(re.findall(r"\w+", found[path].decode(errors="replace")))
+            pending += [other for other in local if other.rpartition(".")[2] in words]
+            pending.append(name.rpartition(".")[0])
+    return found
+
+
+def _modules_in(folder: Path) -> dict[str, Path]:
+    """The loaded modules that were found by looking in `folder`."""
+    found, own = {}, __name__.partition(".")[0]
+    for name, module in list(sys.modules.items()):
+        file = getattr(module, "__dict__", {}).get("__file__")
+        if isinstance(file, str) and file.startswith(str(folder)) and name.split(".")[0] != own:
+            stem = folder.joinpath(*name.split("."))
+            if Path(file) in (stem.with_suffix(".py"), stem / "__init__.py"):
+                found[name] = Path(file)
+    return found
+
+
+def _prefer(folder: Path) -> None:
+    """Let `folder` win over another project whose modules, such as `task`, have the same names."""
+    sys.path[:] = [str(folder), *(entry for entry in sys.path if entry != str(folder))]
+    importlib.invalidate_caches()
+    for name, origin in list(_origins.items()):
+        top = name.partition(".")[0]
+        if origin != folder and ((folder / f"{top}.py").exists() or (folder / top).is_dir()):
+            sys.modules.pop(name, None)
+            del _origins[name]

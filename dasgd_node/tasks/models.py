@@ -7,7 +7,7 @@ from torch import nn
 
 from dasgd_node.errors import InputError
 from dasgd_node.tasks import paper_models
-from dasgd_node.topology.fields import suggestion
+from dasgd_node.tasks.vision import vision_model
 
 Shape = Sequence[int]
 
@@ -65,12 +65,11 @@ _FOR_IMAGES: dict[str, Callable[[Shape, int], nn.Module]] = {
 
 
 def named_model(name: str, shape: Shape | None, outputs: int | None) -> nn.Module:
-    """A built-in model for samples of `shape`."""
-    known = _FOR_ANY_DATA | _FOR_IMAGES
-    if name not in known:
-        raise InputError(f"model.name: unknown model '{name}'; {suggestion(name, known)}")
+    """A built-in or torchvision model for samples of `shape`."""
     if shape is None or outputs is None:
         raise InputError(f"model.name: {name} needs samples that are (tensor, target) pairs")
-    if name in _FOR_IMAGES and len(shape) != 3:
+    if name not in _FOR_ANY_DATA and len(shape) != 3:
         raise InputError(f"model.name: {name} needs images, not samples of shape {tuple(shape)}")
-    return known[name](shape, outputs)
+    if builder := (_FOR_ANY_DATA | _FOR_IMAGES).get(name):
+        return builder(shape, outputs)
+    return vision_model(name, shape[0], outputs)

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from dasgd_node.errors import InputError
 from dasgd_node.tasks.batches import in_chunks
+from dasgd_node.tasks.data.moments import Moments
 from dasgd_node.tasks.data.source import LocalData
 from dasgd_node.topology.schema import Topology
 
@@ -28,8 +29,10 @@ class Description(BaseModel):
     shape: list[int] | None
     outputs: int | None
     loss: str
-    target_mean: list[float] = []
-    target_variance: list[float] = []
+    # Whether the targets are real numbers, and for `mse` how many a sample has and their scale.
+    real: bool = False
+    target_values: int = 0
+    target: Moments = Moments()
 
 
 class Terms(BaseModel):
@@ -46,6 +49,7 @@ class Terms(BaseModel):
     batch_size: int | None
     target_mean: list[float]
     target_scale: float
+    real_targets: bool = False
 
     @property
     def epoch(self) -> float:
@@ -61,7 +65,11 @@ def describe(data: LocalData, loss: str | None, sizes_model: bool) -> Descriptio
     target = first.target
     real = isinstance(target, Tensor) and target.is_floating_point()
     found = Description(
-        samples=count, shape=None, outputs=None, loss=loss or ("mse" if real else "cross_entropy")
+        samples=count,
+        shape=None,
+        outputs=None,
+        loss=loss or ("mse" if real else "cross_entropy"),
+        real=real,
     )
     if found.loss == "mse" and isinstance(target, Tensor) and target.ndim <= 2:
         rows = np.unique(np.linspace(0, count - 1, TARGET_SAMPLES).astype(np.int64))
@@ -69,11 +77,14 @@ def describe(data: LocalData, loss: str | None, sizes_model: bool) -> Descriptio
         for batch in in_chunks(data.train, rows, 128):
             batch.require_finite()
             values.append(batch.target.double().reshape(len(batch.rows), -1))
-        variance, mean = torch.var_mean(torch.cat(values), dim=0, correction=0)
-        found.target_mean, found.target_variance = mean.tolist(), variance.tolist()
-    if sizes_model and len(first.args) == 1 and isinstance(first.args[0], Tensor):
-        found.shape = list(first.args[0].shape[1:])
-        found.outputs = data.outputs or target[0].numel()
+        found.target_values = values[0].shape[1]
+        found.target = Moments.of(torch.cat(values).cpu().numpy(), count)
+    if found.loss == "bce" and (data.outputs or 0) > 2:
+        raise InputError(f"training.loss: bce is for two classes, and the data has {data.outputs}")
+    inputs = [*first.args, *first.kwargs.values()]
+    if sizes_model and len(inputs) == 1 and isinstance(inputs[0], Tensor):
+        found.shape = list(inputs[0].shape[1:])
+        found.outputs = (found.loss not in ("mse", "bce") and data.outputs) or target[0].numel()
         if not data.outputs and found.loss not in ("mse", "bce") and not real:
             batches = in_chunks(data.train, np.arange(count), 1024)
             found.outputs = 1 + max(int(batch.target.max()) for batch in batches)
@@ -85,28 +96,28 @@ def settle_terms(
 ) -> Terms:
     """Combine all peers' descriptions."""
     (first_id, first), *_ = peers.items()
+    # A peer that was handed its model tells no shape.
+    shape = next((peer.shape for peer in peers.values() if peer.shape), None)
     for peer, other in peers.items():
         for what, ours, theirs in (
-            ("sample shape", first.shape, other.shape),
+            ("sample shape", first.shape or shape, other.shape or shape),
             ("loss that the targets call for", first.loss, other.loss),
-            ("number of target values", len(first.target_mean), len(other.target_mean)),
+            ("number of target values", first.target_values, other.target_values),
         ):
             if ours != theirs:
                 raise InputError(f"the {what} differs: {ours} at {first_id}, {theirs} at {peer}")
     counts = np.array([peer.samples for peer in peers.values()])
-    shares = counts / counts.sum()
-    means = np.array([peer.target_mean for peer in peers.values()])
-    mean = shares @ means
-    spread = shares @ (np.array([p.target_variance for p in peers.values()]) + (means - mean) ** 2)
+    target = Moments.pooled(peer.target for peer in peers.values())
     return Terms(
         preprocessing=preprocessing,
         samples={peer: told.samples for peer, told in peers.items()},
-        shape=first.shape,
+        shape=shape,
         outputs=max(peer.outputs or 0 for peer in peers.values()) or None,
         loss=first.loss,
         batch_size=_batch_size(topology, float(counts.mean())),
-        target_mean=mean.tolist(),
-        target_scale=(math.sqrt(spread.mean()) if spread.size else 0) or 1.0,
+        target_mean=target.mean,
+        target_scale=math.sqrt(np.mean(target.variance or 0)) or 1.0,
+        real_targets=first.real,
     )
 
 

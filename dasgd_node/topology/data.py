@@ -1,13 +1,41 @@
 """The `data` section: where a peer's samples come from."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, field_validator, model_validator
 
 from dasgd_node.topology.fields import AnyCase, Count, Positive, Section
+from dasgd_node.topology.model import GIVEN, Words
 
-DataName = Literal["digits", "mnist", "fashion-mnist", "cifar10", "cifar100", "mushrooms"]
+DataName = Literal[
+    "csv",
+    "image-folder",
+    "npz",
+    "digits",
+    "mnist",
+    "fashion-mnist",
+    "cifar10",
+    "cifar100",
+    "mushrooms",
+    "given",
+]
 Partition = Literal["iid", "dirichlet", "by-class", "paper"]
+Problem = Literal["classification", "regression"]
+Decimal = Literal["point", "comma"]
+Augmentation = Literal["none", "crop", "flip", "standard"]
+Side = Annotated[int, Field(ge=1, le=4096)]
+
+FILE_KINDS = ("csv", "image-folder", "npz")
+_IMAGE_SETS = ("digits", "mnist", "fashion-mnist", "cifar10", "cifar100")
+# The kinds of data that read each key. Any other would ignore it without a word.
+_READERS = {
+    **dict.fromkeys(("categorical", "ignore", "missing", "decimal"), ("csv",)),
+    **dict.fromkeys(("target", "task"), ("csv", "npz")),
+    **dict.fromkeys(("test", "match_case"), FILE_KINDS),
+    **dict.fromkeys(("image_size", "channels"), ("image-folder",)),
+    "augment": ("image-folder", "npz", *_IMAGE_SETS),
+    "workers": ("image-folder", "factory", GIVEN),
+}
 
 
 class DataOptions(Section):
@@ -18,25 +46,73 @@ class DataOptions(Section):
         None, description="`module:function`, (index, count) -> Dataset or (train, test)."
     )
     path: str | None = Field(None, description="A file or folder, from the topology's folder.")
+    test: str | None = Field(None, description="A file or folder like `path`, only for scoring.")
+    target: str | None = Field(None, description="The column or array to predict.")
+    task: Annotated[Problem, AnyCase] | None = Field(None, description="Default: from the target.")
+    categorical: Words | None = Field(None, description="Columns to read as categories.")
+    ignore: Words | None = Field(None, description="Columns to leave out.")
+    missing: Words | None = Field(None, description="What stands for a missing value.")
+    decimal: Annotated[Decimal, AnyCase] | None = Field(None, description="The decimal mark.")
+    match_case: bool | None = Field(None, description="Whether `A` and `a` are two categories.")
+    image_size: tuple[Side, Side] | None = Field(None, description="A side, or [height, width].")
+    channels: int | None = Field(None, description="1 reads images as grey. Default: 3.")
+    augment: Annotated[Augmentation, AnyCase] | None = Field(
+        None, description="Random changes to training images; `standard` is crop and flip."
+    )
+    workers: int | None = Field(None, ge=0, le=64, description="Readers beside the training.")
     partition: Annotated[Partition, AnyCase] | None = Field(
-        None, description="How peers share one data set. Public data sets default to iid."
+        None, description="How peers that hold the same data split it. Default: iid."
     )
     alpha: Positive = Field(0.5, description="The concentration of the dirichlet partition.")
-    limit: Count | None = Field(None, description="Use only this many samples of a public set.")
+    limit: Count | None = Field(None, description="Use only this many training samples.")
+
+    @field_validator("image_size", mode="before", json_schema_input_type=Side | list[Side])
+    @classmethod
+    def _square(cls, given: Any) -> Any:
+        return given if isinstance(given, list | tuple) else (given, given)
+
+    @field_validator("augment", mode="before", json_schema_input_type=Augmentation | bool)
+    @classmethod
+    def _switch(cls, given: Any) -> Any:
+        return {"true": "standard", "false": "none"}.get(str(given).lower(), given)
+
+    @field_validator("channels")
+    @classmethod
+    def _grey_or_colour(cls, given: int) -> int:
+        if given not in (1, 3):
+            raise ValueError(f"must be 1 (grey) or 3 (colour), not {given}")
+        return given
 
 
 class Data(DataOptions):
     """A peer's complete data settings."""
 
     @model_validator(mode="after")
-    def _one_origin(self) -> Self:
+    def _consistent(self) -> Self:
         if (self.name is None) == (self.factory is None):
             raise ValueError("give either `name` or `factory`")
+        kind = self.name or "factory"
+        for key, readers in _READERS.items():
+            if getattr(self, key) is not None and kind not in readers:
+                raise ValueError(f"`{key}` is for {', '.join(readers)} data, not {kind}; drop it")
+        if kind == "csv" and not self.target:
+            raise ValueError("csv data needs `target`, the column to predict")
         return self
 
-    def overridden(self, own: DataOptions) -> "Data":
-        """These settings with a peer's own on top."""
-        changes = own.model_dump(exclude_unset=True)
+    def overridden(self, own: DataOptions | None) -> "Data":
+        """These settings with a peer's own on top. Only here is it known that a path is lacking."""
+        changes = own.model_dump(exclude_unset=True) if own else {}
+        common = self.model_dump(exclude_unset=True)
         if "name" in changes or "factory" in changes:
+            kind = changes.get("name", "factory")
+            common = {key: v for key, v in common.items() if kind in _READERS.get(key, (kind,))}
             changes = {"name": None, "factory": None} | changes
-        return Data.model_validate(self.model_dump(exclude_unset=True) | changes)
+        return _Complete.model_validate(common | changes)
+
+
+class _Complete(Data):
+    @model_validator(mode="after")
+    def _has_a_path(self) -> Self:
+        if self.name in FILE_KINDS and not self.path:
+            raise ValueError(f"{self.name} data needs `path`, under `data` or under each peer")
+        return self

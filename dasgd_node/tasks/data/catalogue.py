@@ -1,32 +1,40 @@
 """From a `data` section to a source."""
 
-from typing import Any
-
 from dasgd_node.errors import InputError, blaming
-from dasgd_node.tasks.data.public import public_data
-from dasgd_node.tasks.data.source import LocalData, Ready, Source, examples_of
+from dasgd_node.tasks.data.datasets import given_source
+from dasgd_node.tasks.data.public import public_source
+from dasgd_node.tasks.data.source import Source
 from dasgd_node.tasks.factories import load_function
 from dasgd_node.tasks.seeds import seed_everything
+from dasgd_node.topology.model import GIVEN
 from dasgd_node.topology.schema import Topology
+
+__all__ = ["given_source", "read_source"]
 
 
 def read_source(topology: Topology, peer_id: str) -> Source:
-    """Read one peer's data."""
-    spec = topology.data_of(topology.peer(peer_id))
+    """Read one peer's data. Only the user's own files need Arrow, so it is imported for them."""
+    spec = topology.data_of(topology.peer(peer_id)).overridden(None)
     seed, index, count = topology.training.seed, topology.ids.index(peer_id), len(topology.ids)
     if spec.factory:
         factory = load_function(spec.factory, topology.folder)
         # The same seed at every peer, so that a factory's own random split is disjoint.
         seed_everything(seed)
         with blaming(f"the data factory {spec.factory} failed"):
-            return given_source(factory(index, count))
+            return given_source(factory(index, count), spec.workers, spec.limit)
+    if spec.name == GIVEN:
+        raise InputError("`data: given` is for the Python API; name a kind of data or a factory")
+    if spec.name == "csv":
+        from dasgd_node.tasks.data.tables import CsvSource
+
+        return CsvSource(topology, peer_id)
+    if spec.name == "image-folder":
+        from dasgd_node.tasks.data.image_folders import ImageFolderSource
+
+        return ImageFolderSource(topology, peer_id)
+    if spec.name == "npz":
+        from dasgd_node.tasks.data.npz import NpzSource
+
+        return NpzSource(topology, peer_id)
     path = topology.resolve(spec.path or f"data/{spec.name}")
-    return Ready(public_data(spec, path, seed, index, count))
-
-
-def given_source(given: Any) -> Source:
-    """A source from the user's Dataset, or (train, test)."""
-    train, test = given if isinstance(given, tuple) and len(given) == 2 else (given, None)
-    if not hasattr(train, "__len__"):
-        raise InputError(f"data must be a Dataset or (train, test), not {type(train).__name__}")
-    return Ready(LocalData(examples_of(train), None if test is None else examples_of(test)))
+    return public_source(spec, path, seed, index, count)

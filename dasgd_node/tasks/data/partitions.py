@@ -2,9 +2,17 @@
 
 import numpy as np
 
-from dasgd_node.topology.data import Partition
+from dasgd_node.topology.data import Data, Partition
 
 FAVOURED_SHARE = 0.4
+
+
+def own_rows(labels: np.ndarray, spec: Data, seed: int, index: int, count: int) -> np.ndarray:
+    """A peer's shard of the `spec.limit` rows that are used."""
+    if count == 1 and (spec.limit or len(labels)) >= len(labels):
+        return np.arange(len(labels))
+    pool = np.random.RandomState(seed).permutation(len(labels))[: spec.limit]
+    return pool[shard(labels[pool], spec.partition or "iid", spec.alpha, seed, index, count)]
 
 
 def shard(

@@ -1,7 +1,9 @@
 """Public data sets, shared out among the peers."""
 
 import gzip
+import os
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -13,8 +15,9 @@ from PIL import Image
 from torch import Tensor
 
 from dasgd_node.errors import InputError, blaming
-from dasgd_node.tasks.data.partitions import shard
-from dasgd_node.tasks.data.source import Arrays, LocalData
+from dasgd_node.tasks.data.array_encoding import ArrayEncoding
+from dasgd_node.tasks.data.partitions import own_rows
+from dasgd_node.tasks.data.source import Arrays, LocalData, Ready, Source
 from dasgd_node.topology.data import Data
 
 # Each channel's mean and standard deviation over the training images, in stored units.
@@ -40,36 +43,34 @@ class Split:
 
     labels: np.ndarray
     read: Callable[[np.ndarray], np.ndarray]
+    classes: list[str] | None = None
+
+    def tensors(self, rows: np.ndarray) -> tuple[Tensor, Tensor]:
+        stored = torch.from_numpy(self.read(rows))
+        labels = torch.from_numpy(self.labels[rows]).long()
+        return stored[..., None] if stored.ndim == 3 else stored, labels
 
 
-def public_data(spec: Data, path: Path, seed: int, index: int, count: int) -> LocalData:
+def public_source(spec: Data, path: Path, seed: int, index: int, count: int) -> Source:
     """Peer `index`'s shard of the training set, and an equal slice of the test set."""
     name = str(spec.name)
     with blaming(f"cannot read {name} from {path}"):
         train, test = _splits(name, path)
-        pool = np.random.RandomState(seed).permutation(len(train.labels))[: spec.limit]
-        own = pool[
-            shard(train.labels[pool], spec.partition or "iid", spec.alpha, seed, index, count)
-        ]
-        tested = np.arange(index, len(test.labels), count)
-        return LocalData(
-            _arrays(name, train, own), _arrays(name, test, tested), int(train.labels.max()) + 1
-        )
+        own = train.tensors(own_rows(train.labels, spec, seed, index, count))
+        tested = test.tensors(np.arange(index, len(test.labels), count))
+    encoding = _encoding(name, list(own[0].shape[1:]))
+    prepare = partial(encoding.inputs, augment=spec.augment)
+    classes = train.classes or list(map(str, range(train.labels.max() + 1)))
+    data = LocalData(Arrays(own, prepare), Arrays(tested, prepare), len(classes))
+    return Ready(data, {"inputs": encoding.model_dump(mode="json"), "classes": classes})
 
 
-def normalised(name: str, stored: Tensor, training: bool = False) -> Tensor:
-    """Model inputs from stored values, whose last axis is the channel if they are images."""
-    mean, deviation = map(torch.tensor, SCALES[name])
-    scaled = (stored - mean).div_(deviation)
-    return scaled.permute(0, 3, 1, 2) if scaled.ndim == 4 else scaled
-
-
-def _arrays(name: str, split: Split, rows: np.ndarray) -> Arrays:
-    stored = torch.from_numpy(split.read(rows))
-    labels = torch.from_numpy(split.labels[rows]).long()
-    return Arrays(
-        (stored[..., None] if stored.ndim == 3 else stored, labels), partial(normalised, name)
-    )
+def _encoding(name: str, shape: list[int]) -> ArrayEncoding:
+    mean, deviation = map(list, SCALES[name])
+    encoding = ArrayEncoding(shape=shape, mean=mean, deviation=deviation)
+    if len(shape) > 1:
+        encoding.channel, encoding.white = "last", 16 if name == "digits" else 255
+    return encoding
 
 
 def _splits(name: str, path: Path) -> tuple[Split, Split]:
@@ -126,14 +127,20 @@ def _class_folders(folder: Path) -> Split:
                 images[place] = np.asarray(image.convert("RGB"))
         return images
 
-    return Split(np.repeat(np.arange(len(classes)), list(map(len, listed))), read)
+    return Split(
+        np.repeat(np.arange(len(classes)), list(map(len, listed))),
+        read,
+        [entry.name for entry in classes],
+    )
 
 
 def _torchvision(name: str, root: Path, train: bool) -> Split:
     from torchvision import datasets
 
     root.mkdir(parents=True, exist_ok=True)
+    writable = os.access(root, os.W_OK)
     # Local peers start together, and only one of them should download.
-    with FileLock(root / ".download.lock", timeout=3600):
-        dataset = getattr(datasets, _TORCHVISION[name])(str(root), train=train, download=True)
-    return Split(np.asarray(dataset.targets), np.asarray(dataset.data).__getitem__)
+    with FileLock(root / ".download.lock", timeout=3600) if writable else nullcontext():
+        dataset = getattr(datasets, _TORCHVISION[name])(str(root), train=train, download=writable)
+    classes = None if "mnist" in name else dataset.classes
+    return Split(np.asarray(dataset.targets), np.asarray(dataset.data).__getitem__, classes)

@@ -1,13 +1,12 @@
 """The interface of every kind of data."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any, Protocol, TypeVar
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import Dataset, Subset, TensorDataset, default_collate
 
 Value = TypeVar("Value")
 
@@ -16,6 +15,14 @@ class Gather(Protocol):
     """Tells every peer this one's value and returns all of theirs, validated as the type `kind`."""
 
     def __call__(self, value: Value, kind: Any) -> dict[str, Value]: ...
+
+
+class Request(NamedTuple):
+    """All that a batch depends on."""
+
+    rows: tuple[int, ...]
+    seed: int
+    training: bool
 
 
 class Examples(Protocol):
@@ -40,15 +47,23 @@ class LocalData:
 class Source:
     """One peer's data, read but not yet encoded."""
 
+    def manner(self) -> dict[str, str]:
+        """The keys of `data` that must be equal at all peers before they can `agree`."""
+        return {}
+
     def agree(self, gather: Gather) -> dict[str, Any]:
         """The preprocessing, as JSON data that comes out the same at every peer.
 
         It runs once a run, with all peers present. A peer that rejoins is handed the result.
+        Its keys `inputs` and `classes` are saved with the model.
         """
         return {}
 
     def open(self, preprocessing: dict[str, Any]) -> LocalData:
         raise NotImplementedError
+
+    def close(self) -> None:
+        """End any workers now, and not when the source is collected."""
 
 
 @dataclass(frozen=True)
@@ -56,6 +71,10 @@ class Ready(Source):
     """Data that needs no agreement."""
 
     data: LocalData
+    preprocessing: dict[str, Any] = field(default_factory=dict)
+
+    def agree(self, gather: Gather) -> dict[str, Any]:
+        return self.preprocessing
 
     def open(self, preprocessing: dict[str, Any]) -> LocalData:
         return self.data
@@ -77,26 +96,3 @@ class Arrays:
         if self.prepare:
             batch[0] = self.prepare(batch[0], training)
         return batch
-
-
-@dataclass(frozen=True)
-class Indexed:
-    """Any map-style Dataset."""
-
-    dataset: Any
-    collate: Callable[[list[Any]], Any] = default_collate
-
-    def __len__(self) -> int:
-        return len(self.dataset)
-
-    def take(self, rows: np.ndarray, training: bool) -> Any:
-        return self.collate([self.dataset[row] for row in rows.tolist()])
-
-
-def examples_of(dataset: Dataset[Any]) -> Examples:
-    """The fastest way to read a Dataset."""
-    if type(dataset) is TensorDataset:
-        return Arrays(dataset.tensors)
-    if type(dataset) is Subset and type(dataset.dataset) is TensorDataset:
-        return Arrays(dataset.dataset[torch.as_tensor(dataset.indices, dtype=torch.int64)])
-    return Indexed(dataset)

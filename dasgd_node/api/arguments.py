@@ -1,0 +1,145 @@
+"""From a call's arguments to a topology and the objects that go with it."""
+
+import copy
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, TypedDict
+
+from torch import nn
+
+from dasgd_node.errors import InputError, blaming
+from dasgd_node.tasks.data.datasets import given_source
+from dasgd_node.tasks.losses import Measure
+from dasgd_node.tasks.seeds import seed_everything
+from dasgd_node.tasks.task import Given
+from dasgd_node.topology.fields import suggestion
+from dasgd_node.topology.model import GIVEN
+from dasgd_node.topology.reading import load_topology, parse_topology
+from dasgd_node.topology.schema import Topology
+from dasgd_node.topology.settings import Network, Training
+
+Section = Mapping[str, Any]
+ModelLike = nn.Module | str | Section
+TopologyLike = str | os.PathLike[str] | Section
+
+
+class Settings(TypedDict, total=False):
+    """A topology's sections, and the keys of `training` and `network`. These override its own."""
+
+    peers: Sequence[str | Section] | Mapping[str, str]
+    graph: str | Section
+    edges: Sequence[Section]
+    algorithm: str | Section
+    epochs: float
+    iterations: int
+    batch_size: int | str
+    seed: int
+    dtype: str
+    precision: str
+    l2: float
+    loss: str | Measure
+    metric: str | Measure
+    evaluate_every: int
+    start_timeout: float
+    peer_timeout: float
+    busy_timeout: float
+    rejoin_timeout: float
+    linger: float
+    quorum: int
+    checkpoint_every: float
+    certs: str | os.PathLike[str]
+
+
+def is_section(data: Any) -> bool:
+    """Whether `data` is the words of a `data` section, and not samples."""
+    return isinstance(data, str) or (
+        isinstance(data, Mapping) and all(isinstance(k, str) for k in data)
+    )
+
+
+def build_topology(
+    base: TopologyLike | None,
+    model: ModelLike | None,
+    common: Any,
+    own: Mapping[str | int, Any],
+    settings: Settings,
+) -> Topology:
+    """`common` is a `data` section for all peers. `own` has single peers' data, by id or place."""
+    document, folder = _document(base)
+    for key, value in settings.items():
+        _apply(document, key, value)
+    if "peers" not in document and not (own and all(isinstance(key, int) for key in own)):
+        raise InputError("give `topology`, the path of a topology file, or `peers`")
+    peers = document.get("peers") or [f"n{place}" for place in own]
+    document["peers"] = [
+        dict(peer) if isinstance(peer, Mapping) else {"id": peer} for peer in peers
+    ]
+    if "edges" not in document:
+        document.setdefault("graph", "ring")
+    if isinstance(model, str | Mapping):
+        document["model"] = _plain(model)
+    elif isinstance(model, nn.Module):
+        document.setdefault("model", GIVEN)
+    elif model is not None:
+        raise InputError(f"the model must be an nn.Module or a name, not {type(model).__name__}")
+    if common is not None:
+        document["data"] = _data_section(common)
+    elif any(data is not None for data in own.values()):
+        document.setdefault("data", GIVEN)
+    for place, peer in enumerate(document["peers"]):
+        if is_section(data := own.get(place, own.get(str(peer.get("id"))))):
+            peer["data"] = _data_section(data)
+    return parse_topology(document, folder)
+
+
+def given_to(
+    peer_id: str, topology: Topology, model: ModelLike | None, data: Any, settings: Settings
+) -> Given:
+    """One peer's objects. Training changes a model, so each peer gets a copy."""
+    source = None
+    if data is not None and not is_section(data):
+        spec = topology.data_of(topology.peer(peer_id))
+        seed_everything(topology.training.seed)
+        source = given_source(data, spec.workers, spec.limit)
+    loss, metric = settings.get("loss"), settings.get("metric")
+    with blaming("the model cannot be copied"):
+        own = copy.deepcopy(model) if isinstance(model, nn.Module) else None
+    return Given(
+        own, source, loss if callable(loss) else None, metric if callable(metric) else None
+    )
+
+
+def _document(base: TopologyLike | None) -> tuple[dict[str, Any], Path]:
+    if base is None or isinstance(base, Mapping):
+        return _plain(base or {}), Path.cwd()
+    loaded = load_topology(Path(base))
+    return loaded.model_dump(mode="json", exclude_unset=True), loaded.folder
+
+
+def _apply(document: dict[str, Any], key: str, value: Any) -> None:
+    if key not in (known := Settings.__annotations__):
+        raise InputError(f"unknown setting '{key}'; {suggestion(key, known)}")
+    if value is None or callable(value):
+        return
+    if key == "peers" and isinstance(value, Mapping):
+        value = [{"id": peer, "address": address} for peer, address in value.items()]
+    if key in ("graph", "edges"):
+        document.pop("graph", None)
+        document.pop("edges", None)
+    sections = {"training": Training.model_fields, "network": Network.model_fields}
+    section = next((name for name, keys in sections.items() if key in keys), None)
+    (document.setdefault(section, {}) if section else document)[key] = _plain(value)
+
+
+def _data_section(entry: Any) -> dict[str, Any]:
+    return {"name": entry} if isinstance(entry, str) else _plain(entry)
+
+
+def _plain(value: Any) -> Any:
+    """A copy in which paths are text."""
+    if isinstance(value, Mapping):
+        return {key: _plain(inner) for key, inner in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_plain, value))
+    return str(Path(value).expanduser().absolute()) if isinstance(value, os.PathLike) else value

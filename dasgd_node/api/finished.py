@@ -1,0 +1,49 @@
+"""Using a finished run."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from dasgd_node.api.manners import as_a_guest
+from dasgd_node.errors import InputError
+from dasgd_node.node.folder import MODEL
+from dasgd_node.tasks.prediction import Predictor
+from dasgd_node.topology.data import Decimal
+
+Location = str | os.PathLike[str]
+
+
+def weights_of(run: Location) -> Path:
+    """The weights file of a peer's folder, or of any peer below a whole run's."""
+    path = Path(run).expanduser()
+    candidates = [path] if path.name == MODEL else [path / MODEL, *sorted(path.glob(f"*/{MODEL}"))]
+    if found := next((file for file in candidates if file.is_file()), None):
+        return found
+    raise InputError(f"{path} holds no {MODEL}; give the folder DIR/ID of a run that has finished")
+
+
+def load_model(run: Location, *, model: nn.Module | None = None) -> nn.Module:
+    """A finished run's model, on the CPU and in evaluation mode.
+
+    `model` is needed only if the run was given a module from Python. It is copied, not changed.
+    """
+    with as_a_guest():
+        return Predictor(weights_of(run), model).model
+
+
+def predict(
+    run: Location, inputs: Any, *, model: nn.Module | None = None, decimal: Decimal | None = None
+) -> list[Any]:
+    """One prediction a sample, in the order of `inputs`: a class label or a number.
+
+    `inputs` is a CSV, image or NumPy file, a folder or list of images, a list of dicts, a
+    DataFrame or an array. It is preprocessed as the run's own data was.
+    """
+    from dasgd_node.tasks.new_inputs import new_inputs
+
+    with as_a_guest():
+        predictor = Predictor(weights_of(run), model)
+        examples = new_inputs(predictor.card, inputs, decimal).examples
+        return [prediction for prediction, _ in predictor.answers(examples)]

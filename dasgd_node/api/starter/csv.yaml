@@ -1,0 +1,15 @@
+# Three peers, each with its own CSV file. Paths start from this file's folder.
+peers:
+  - {id: north, data: {path: data/north.csv}}
+  - {id: south, data: {path: data/south.csv}}
+  - {id: east, data: {path: data/east.csv}}
+
+data:
+  name: csv
+  target: harvest             # the column to predict; every other column is an input
+  # task: regression          # or classification; by default the target's values decide
+  # ignore: [field_name]      # columns to leave out
+  # categorical: [postcode]   # numbers that stand for categories
+  # test: data/test.csv       # by default each peer holds out some of its own rows
+
+model: mlp                    # or linear; both size themselves to the data

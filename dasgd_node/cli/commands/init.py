@@ -1,0 +1,29 @@
+"""Write a small, commented project that trains as it is."""
+
+import shlex
+from argparse import ArgumentParser, Namespace
+from pathlib import Path
+
+
+def configure(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "folder", type=Path, nargs="?", default=Path(), metavar="DIR", help="default: here"
+    )
+    parser.add_argument(
+        "--kind",
+        choices=("csv", "images", "python"),
+        default="csv",
+        help="a CSV a peer (the default), an image folder a peer, or your own model and Dataset",
+    )
+
+
+def run(arguments: Namespace) -> None:
+    from dasgd_node.api.starter import NEW_INPUTS, write_project
+
+    folder, kind = arguments.folder, arguments.kind
+    names = write_project(folder, kind)
+    print(f"Wrote {', '.join(names)}, with made-up data to replace with yours. Next:\n")
+    if folder.resolve() != Path.cwd():
+        print(f"  cd {shlex.quote(str(folder))}")
+    print("  dasgd launch topology.yaml --out runs/first")
+    print(f"  dasgd predict runs/first/north {NEW_INPUTS[kind]}")

@@ -1,0 +1,57 @@
+"""Apply a finished run to new rows, images or arrays, and write CSV to standard output."""
+
+import csv
+import io
+import re
+import sys
+from argparse import ArgumentParser, Namespace
+from pathlib import Path
+from typing import Any
+
+# What a spreadsheet would run as a formula. A signed number, or a lone sign, is harmless.
+_FORMULA = re.compile(r"[=@\t\r]|[-+](?![\d.,]*$)")
+
+
+def configure(parser: ArgumentParser) -> None:
+    parser.add_argument("folder", type=Path, metavar="DIR/ID", help="a peer's folder of the run")
+    parser.add_argument(
+        "inputs",
+        type=Path,
+        nargs="+",
+        metavar="INPUT",
+        help="a CSV, .npz or .npy file, or images and folders of them",
+    )
+    parser.add_argument(
+        "--decimal", choices=("point", "comma"), help="the CSV's decimal mark, where in doubt"
+    )
+    parser.add_argument(
+        "--model",
+        metavar="MODULE:FUNCTION",
+        help="builds the model, for a run that was given one from Python",
+    )
+
+
+def run(arguments: Namespace) -> None:
+    from dasgd_node.api.finished import weights_of
+    from dasgd_node.tasks.new_inputs import new_inputs
+    from dasgd_node.tasks.prediction import Predictor
+
+    predictor = Predictor(weights_of(arguments.folder), factory=arguments.model)
+    inputs = new_inputs(predictor.card, arguments.inputs, arguments.decimal)
+    # All answers come first, so that a bad image halfway leaves no file that looks complete.
+    answers = list(predictor.answers(inputs.examples))
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")
+    writer = csv.writer(sys.stdout, lineterminator="\n")
+    sure = not predictor.card.regression
+    writer.writerow([inputs.heading, "prediction", *["probability"] * sure])
+    for name, (prediction, probability) in zip(inputs.names, answers, strict=True):
+        writer.writerow([_cell(name), _cell(prediction), *[_cell(probability, ".4f")] * sure])
+
+
+def _cell(value: Any, style: str = "") -> str:
+    if isinstance(value, list):
+        return " ".join(_cell(part, style) for part in value)
+    if isinstance(value, str):
+        return f"'{value}" if _FORMULA.match(value) else value
+    return "" if value is None else format(value, style)

@@ -1,0 +1,59 @@
+"""Images and other arrays as model inputs."""
+
+from typing import Literal
+
+import torch
+from pydantic import BaseModel, ConfigDict
+from torch import Tensor
+from torch.nn import functional
+
+from dasgd_node.topology.data import Augmentation
+
+# A random crop shifts an image by up to this share of its side: 4 pixels of 32.
+SHIFT = 1 / 8
+
+
+class ArrayEncoding(BaseModel):
+    """Stored samples of `shape` become (value - mean) / deviation, with the channel first.
+
+    Without a mean, values reach the model as they are. `white` is set where samples are pictures,
+    so that an image file can stand in for one.
+    """
+
+    model_config = ConfigDict(allow_inf_nan=False)
+
+    kind: Literal["array"] = "array"
+    shape: list[int]
+    channel: Literal["first", "last", "absent"] = "first"
+    mean: list[float] = []
+    deviation: list[float] = []
+    white: float | None = None
+
+    def arranged(self, stored: Tensor) -> Tensor:
+        if self.channel == "absent":
+            return stored[:, None]
+        return stored.movedim(-1, 1) if self.channel == "last" else stored
+
+    def inputs(self, stored: Tensor, training: bool, augment: Augmentation | None = None) -> Tensor:
+        batch = self.arranged(stored)
+        if self.mean:
+            dtype = torch.float64 if batch.element_size() > 1 else torch.float32
+            mean, deviation = (
+                torch.tensor(values, dtype=dtype).view(-1, *[1] * (batch.ndim - 2))
+                for values in (self.mean, self.deviation)
+            )
+            batch = (batch.to(dtype) - mean).div_(deviation)
+        if training and augment in ("crop", "standard"):
+            batch = _shifted(batch)
+        if training and augment in ("flip", "standard"):
+            batch = torch.where(torch.rand(len(batch), 1, 1, 1) < 0.5, batch.flip(3), batch)
+        return batch
+
+
+def _shifted(images: Tensor) -> Tensor:
+    count, _, height, width = images.shape
+    down, across = round(height * SHIFT), round(width * SHIFT)
+    padded = functional.pad(images, (across, across, down, down), "replicate")
+    tops, lefts = (torch.randint(2 * most + 1, (count,)).tolist() for most in (down, across))
+    corners = zip(padded, tops, lefts, strict=True)
+    return torch.stack([image[:, y : y + height, x : x + width] for image, y, x in corners])

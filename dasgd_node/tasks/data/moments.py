@@ -1,0 +1,46 @@
+"""Means and variances that peers pool without showing a row."""
+
+from collections.abc import Iterable
+
+import numpy as np
+from pydantic import BaseModel, ConfigDict
+
+# No mean, variance or category leaves a device unless this many of its rows stand behind it.
+FEWEST_ROWS = 5
+
+
+class Moments(BaseModel):
+    """Of each of several quantities, over `count` rows."""
+
+    model_config = ConfigDict(allow_inf_nan=False)
+
+    count: int = 0
+    mean: list[float] = []
+    variance: list[float] = []
+
+    @classmethod
+    def of(cls, values: np.ndarray, count: int | None = None) -> "Moments":
+        """Of the columns of `values`, which stand for `count` rows if they are a sample."""
+        count = len(values) if count is None else count
+        if count < FEWEST_ROWS:
+            return cls()
+        mean, variance = values.mean(0, np.float64), values.var(0, np.float64)
+        return cls(count=count, mean=mean.tolist(), variance=variance.tolist())
+
+    @classmethod
+    def pooled(cls, parts: Iterable["Moments"]) -> "Moments":
+        told = [part for part in parts if part.count]
+        if not told:
+            return cls()
+        counts = np.array([part.count for part in told])
+        shares = counts / counts.sum()
+        means, variances = np.array([(part.mean, part.variance) for part in told]).swapaxes(0, 1)
+        mean = shares @ means
+        variance = shares @ (variances + (means - mean) ** 2)
+        return cls(count=int(counts.sum()), mean=mean.tolist(), variance=variance.tolist())
+
+    @property
+    def deviation(self) -> list[float]:
+        """What to divide by: 1 for a constant, whose spread is only rounding."""
+        spread = np.sqrt(self.variance)
+        return np.where(spread > 1e-12 * np.abs(self.mean), spread, 1.0).tolist()

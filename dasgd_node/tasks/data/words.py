@@ -1,0 +1,69 @@
+"""Categories and labels: when two spellings mean the same."""
+
+import re
+import unicodedata
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+
+from dasgd_node.errors import InputError
+
+# Short words whose case never carries meaning, unlike a letter's or a genotype's.
+_CASELESS = {"no", "ok", "y", "n", "ja", "si"}
+
+
+def word_key(word: str, match_case: bool | None) -> str:
+    """The same for `New  York` and `new york`, and for `1` and `1.0`."""
+    tidy = " ".join(unicodedata.normalize("NFKC", word).split())
+    tidy = re.sub(r"^(-?\d+)[.,]00?$", r"\1", tidy)
+    return tidy if match_case else tidy.casefold()
+
+
+def vocabulary(words: Iterable[str], match_case: bool | None) -> list[str]:
+    """The first spelling of each word, with whole numbers by value and the rest by alphabet."""
+    first: dict[str, str] = {}
+    for word in words:
+        first.setdefault(word_key(word, match_case), word)
+
+    def order(key: str) -> tuple[float, str]:
+        return float(key) if re.fullmatch(r"-?[0-9]+", key) else np.inf, key
+
+    return [first[key] for key in sorted(first, key=order)]
+
+
+@dataclass(frozen=True)
+class Coded:
+    """A column of words, as its different spellings and each row's place among them."""
+
+    spellings: list[str]
+    codes: np.ndarray
+
+    @classmethod
+    def of(cls, text: pa.Array) -> "Coded":
+        coded = text.dictionary_encode()
+        return cls(coded.dictionary.to_pylist(), np.asarray(coded.indices))
+
+    def counts(self, match_case: bool | None, where: str) -> dict[str, int]:
+        """The rows of each word, under its commonest spelling."""
+        rows = np.bincount(self.codes, minlength=len(self.spellings))
+        first: dict[str, str] = {}
+        counts: dict[str, int] = {}
+        for place in np.argsort(-rows, kind="stable"):
+            word = self.spellings[place]
+            usual = first.setdefault(key := word_key(word, match_case), word)
+            doubtful = match_case is None and len(key) <= 2 and key not in _CASELESS
+            if doubtful and word_key(usual, True) != word_key(word, True):
+                raise InputError(
+                    f"{where} has both '{usual}' and '{word}'; set data.match_case to true "
+                    "if they differ in meaning, or to false if they do not"
+                )
+            counts[usual] = counts.get(usual, 0) + int(rows[place])
+        return counts
+
+    def places_in(self, known: Sequence[str], match_case: bool | None) -> np.ndarray:
+        """Each row's place in `known`, or -1."""
+        places = {word_key(word, match_case): place for place, word in enumerate(known)}
+        found = [places.get(word_key(word, match_case), -1) for word in self.spellings]
+        return np.array(found, np.int64)[self.codes]

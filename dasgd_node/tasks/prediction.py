@@ -1,0 +1,79 @@
+"""A finished run's model, applied to new samples."""
+
+import copy
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from dasgd_node.errors import InputError, blaming
+from dasgd_node.tasks.batches import in_chunks
+from dasgd_node.tasks.blueprint import Blueprint
+from dasgd_node.tasks.card import CARD, CODE, Card
+from dasgd_node.tasks.data.source import Examples
+from dasgd_node.tasks.devices import pick_device
+from dasgd_node.tasks.weights import read_weights
+from dasgd_node.topology.model import GIVEN, Model
+
+# The input values in one batch, and the most samples.
+BATCH_VALUES = 1 << 21
+BATCH_SAMPLES = 4096
+
+
+class Predictor:
+    """For a model that came from Python, `like` is such a module or `factory` builds one."""
+
+    def __init__(
+        self, weights: Path, like: nn.Module | None = None, factory: str | None = None
+    ) -> None:
+        folder = weights.parent
+        self.card = card = Card.read(folder)
+        if like is None and factory is None and card.name == GIVEN:
+            raise InputError(
+                "this run's model was a Python object; name a function that builds one with "
+                "--model module:function, or pass one as `model=` in Python"
+            )
+        with blaming(f"{folder / CARD} is damaged"):
+            spec = Model.model_validate({"name": card.name, "factory": card.factory})
+        code = Path.cwd() if factory else (folder / CODE).absolute()
+        spec = Model.model_validate({"factory": factory}) if factory else spec
+        blueprint = Blueprint(spec, code, copy.deepcopy(like))
+        self._dtype = getattr(torch, card.dtype)
+        self.model = blueprint.build(0, card.shape, card.outputs).to(self._dtype).eval()
+        with blaming(f"{weights} does not fit the model"):
+            self.model.load_state_dict(read_weights(weights))
+
+    def outputs(self, examples: Examples) -> Iterator[Tensor]:
+        """The model's raw outputs, a batch at a time."""
+        device = pick_device("auto", self._dtype, 0)
+        model, rows = self.model.to(device), np.arange(len(examples))
+        sample = next(in_chunks(examples, rows[:1], 1)).args[0]
+        for batch in in_chunks(
+            examples, rows, np.clip(BATCH_VALUES // sample.numel(), 1, BATCH_SAMPLES)
+        ):
+            with blaming("the model cannot take the input"), torch.no_grad():
+                output = batch.to(device, self._dtype).through(model).cpu()
+            yield output
+
+    def answers(self, examples: Examples) -> Iterator[tuple[Any, Any]]:
+        """Each sample's prediction, and the probability that the model gives it (or None)."""
+        classes = self.card.classes
+        for output in self.outputs(examples):
+            output = output.flatten() if output.numel() == len(output) else output
+            if self.card.regression:
+                # Through text, so that float32 shows the digits it has and no more.
+                values = output.numpy().astype(str).astype(float).tolist()
+                yield from ((value, None) for value in values)
+                continue
+            if output.ndim == 1 or self.card.loss == "bce":
+                chosen, probability = (output > 0).long(), output.abs().sigmoid()
+            else:
+                probability, chosen = (
+                    output[..., : len(classes) if classes else None].softmax(-1).max(-1)
+                )
+            named = classes and chosen.ndim == 1
+            labels = [classes[i] for i in chosen.tolist()] if classes and named else chosen.tolist()
+            yield from zip(labels, probability.tolist(), strict=True)
