@@ -15,6 +15,7 @@ import pytest
 import yaml
 
 from dasgd_node.deploy.certificates import make_certificates
+from dasgd_node.errors import Interrupted
 from dasgd_node.topology.reading import parse_topology
 
 ROOT = Path(__file__).parent.parent
@@ -67,15 +68,21 @@ def over_grpc(document, out, given=None, on_metrics=None):
 
     topology = parse_topology(with_addresses(document), out)
     make_certificates(out / "certs", topology.ids)
-    failed = threading.Event()
+    failed, errors = threading.Event(), []
 
     def run(index, peer):
         setup = Setup(topology, peer, out, given(index) if given else Given(), on_metrics)
-        return run_networked(setup, failed.is_set, on_failure=lambda error: failed.set())
+        return run_networked(setup, failed.is_set, on_failure=note)
+
+    def note(error):
+        errors.append(error)
+        failed.set()
 
     with ThreadPoolExecutor(len(topology.ids)) as pool:
         try:
             return list(pool.map(run, range(len(topology.ids)), topology.ids))
+        except Interrupted:
+            raise errors[0] from None
         finally:
             failed.set()
 

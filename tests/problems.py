@@ -1,5 +1,6 @@
 """Small problems whose answers are known. Nodes import these as `tests.problems:...`."""
 
+import contextlib
 import os
 import signal
 import time
@@ -72,11 +73,9 @@ def noisy_model():
 def scripted_mse(output, target):
     """The mean squared error, with troubles that the environment schedules by call number."""
     scripted_mse.calls = calls = getattr(scripted_mse, "calls", 0) + 1
-    if calls == int(os.environ.get("SLOW_CALL", 0)):
-        time.sleep(float(os.environ["SLOW_SECONDS"]))
     if calls == int(os.environ.get("SIGNAL_CALL", 0)):
         os.kill(os.getpid(), getattr(signal, os.environ["SIGNAL"]))
-    # A test holds a run back, however fast the machine, until it removes this file.
-    if (brake := os.environ.get("BRAKE")) and Path(brake).exists():
-        time.sleep(0.05)
+    # A test holds a run back, however fast the machine, by the seconds in this file.
+    with contextlib.suppress(KeyError, FileNotFoundError, ValueError):
+        time.sleep(float(Path(os.environ["BRAKE"]).read_text()))
     return nn.functional.mse_loss(output.flatten(), target)
