@@ -7,19 +7,29 @@ u / sqrt(v), with v <- 0.99 v + 0.01 y1^2 (Adam, Kingma and Ba 2015).
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 
+from dasgd_node.algorithm.interfaces import Layout
 from dasgd_node.algorithm.state import State
 
 MOMENTUM = 0.9
 SQUARES_MOMENTUM = 0.99
-WEIGHT_DECAY = 0.03
 EPSILON = 1e-8
 # The size of an orthogonalised step's entries, which is about that of Adam's.
 MATRIX_STEP_RMS = 0.2
+# At the largest stepsize a matrix forgets over this many epochs, but no faster than the decay
+# below allows. Less data thus gets more regularisation.
+MEMORY_EPOCHS = 2
+MAX_MATRIX_DECAY = 1.0
+OTHER_DECAY = 0.03
+# Tensors with larger entries than this, such as embeddings and norm gains, take larger steps.
+USUAL_RMS = 0.2
+MAX_STEP_FACTOR = 5.0
+# How far past a random matrix's largest singular value a trained matrix's lies, at least.
+TRAINED_SPECTRUM = 1.5
 NEWTON_SCHULZ_STEPS = 5
 NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
 
@@ -44,12 +54,32 @@ def orthogonalised(matrices: Tensor) -> Tensor:
     return product @ wide
 
 
-class Direction:
-    """`matrices` are the shapes of the hidden weight matrices, with which x begins."""
+def looks_trained(matrices: Tensor) -> Tensor:
+    """Which of a stack of matrices are not random, by the Marchenko-Pastur edge."""
+    rows, columns = matrices.shape[-2:]
+    edge = torch.linalg.matrix_norm(matrices) * (rows**-0.5 + columns**-0.5)
+    # Power iteration. Trained filters are often orthogonal to a constant, so it starts elsewhere.
+    probe = torch.arange(columns).to(matrices).sin().expand(len(matrices), columns)[..., None]
+    for _ in range(10):
+        probe = torch.nn.functional.normalize(matrices.mT @ (matrices @ probe), dim=-2)
+    return torch.linalg.matrix_norm(matrices @ probe) > TRAINED_SPECTRUM * edge
 
-    def __init__(self, matrices: Sequence[tuple[int, int]]) -> None:
-        self._stacks = [(len(list(same)), *shape) for shape, same in itertools.groupby(matrices)]
+
+class Direction:
+    """`epoch` is in iterations, and `ceiling` is the largest stepsize."""
+
+    def __init__(self, layout: Layout, epoch: float, ceiling: float) -> None:
+        alike = itertools.groupby(layout.matrices)
+        self._stacks = [(len(list(same)), *shape) for shape, same in alike]
         self._split = sum(map(math.prod, self._stacks))
+        self._others = list(layout.others)
+        self._matrix_decay = min(MAX_MATRIX_DECAY, 1 / (ceiling * MEMORY_EPOCHS * epoch))
+
+    def start(self, state: State) -> None:
+        """Fix where the matrices decay to: zero, or their start if the model was pretrained."""
+        trained = any(looks_trained(stack).any() for stack in self._matrices(state.x))
+        state.shared["origin"] = state.x[: self._split] * trained
+        self.forget(state)
 
     def forget(self, state: State) -> None:
         """Empty the moments."""
@@ -64,12 +94,30 @@ class Direction:
         state.progress.age += 1
 
     def __call__(self, state: State) -> Tensor:
-        age = state.progress.age
+        x, split, age = state.x, self._split, state.progress.age
         ahead = torch.lerp(state.y1, state.shared["momentum"], MOMENTUM)
+        # Values that no gradient has reached, such as an unused head's, are not worn away.
+        reached = ahead.sign().abs_()
+        for stack in self._matrices(ahead):
+            size = MATRIX_STEP_RMS * math.sqrt(max(stack.shape[1:]))
+            torch.mul(orthogonalised(stack), size, out=stack)
+        strayed = x[:split] - state.shared["origin"]
+        ahead[:split].addcmul_(strayed, reached[:split], value=self._matrix_decay)
+        if self._others:
+            scale = (state.shared["squares"] / (1 - SQUARES_MOMENTUM**age)).sqrt_().add_(EPSILON)
+            others = ahead[split:].div_(scale.mul_(1 - MOMENTUM ** (age + 1)))
+            torch._foreach_mul_(others.split(self._others), self._step_factors(x[split:]))
+            others.addcmul_(x[split:], reached[split:], value=OTHER_DECAY)
+        return ahead
+
+    def _matrices(self, vector: Tensor) -> Iterator[Tensor]:
         start = 0
         for stack in self._stacks:
-            part = ahead[start : (start := start + math.prod(stack))].view(stack)
-            torch.mul(orthogonalised(part), MATRIX_STEP_RMS * math.sqrt(max(stack[1:])), out=part)
-        scale = (state.shared["squares"] / (1 - SQUARES_MOMENTUM**age)).sqrt_().add_(EPSILON)
-        ahead[start:].div_(scale.mul_(1 - MOMENTUM ** (age + 1)))
-        return ahead.add_(state.x, alpha=WEIGHT_DECAY)
+            yield vector[start : (start := start + math.prod(stack))].view(stack)
+
+    def _step_factors(self, others: Tensor) -> list[float]:
+        norms = torch.stack(torch._foreach_norm(others.split(self._others))).tolist()
+        return [
+            min(max(norm / math.sqrt(size or 1) / USUAL_RMS, 1.0), MAX_STEP_FACTOR)
+            for norm, size in zip(norms, self._others, strict=True)
+        ]

@@ -1,10 +1,24 @@
 """All that the algorithm sees of the world."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NoReturn, Protocol
 
 import numpy as np
 from torch import Tensor
+
+
+class Layout(Protocol):
+    """How x divides into a model's tensors."""
+
+    @property
+    def matrices(self) -> Sequence[tuple[int, int]]:
+        """The shapes of the hidden weight matrices, with which x begins."""
+        ...
+
+    @property
+    def others(self) -> Sequence[int]:
+        """The sizes of the tensors that follow."""
+        ...
 
 
 class Objective(Protocol):

@@ -1,17 +1,16 @@
 """The choices in which `paper` and `auto` differ. The loop is the same."""
 
-from collections.abc import Sequence
-
 import torch
 from torch import Tensor
 
 from dasgd_node.algorithm.direction import Direction
+from dasgd_node.algorithm.interfaces import Layout
 from dasgd_node.algorithm.mixing import norm
 from dasgd_node.algorithm.state import Progress, State
 from dasgd_node.topology.rounds import MIX_X_EVERY, PROBE_EVERY
 from dasgd_node.topology.settings import Algorithm
 
-CEILING = 0.03
+CEILING = 0.01
 PROBE_FIRST = 40
 
 
@@ -31,7 +30,6 @@ class Paper:
         state = State(progress, {"x": x, "y1": torch.zeros_like(x)})
         if self.adaptive:
             state.shared["anchor"] = x
-        self.forget(state)
         return state
 
     def forget(self, state: State) -> None:
@@ -72,9 +70,14 @@ class Auto(AutoExact):
 
     ceiling = CEILING
 
-    def __init__(self, settings: Algorithm, matrices: Sequence[tuple[int, int]]) -> None:
+    def __init__(self, settings: Algorithm, layout: Layout, epoch: float) -> None:
         super().__init__(settings, exact_gradients=False)
-        self._direction = Direction(matrices)
+        self._direction = Direction(layout, epoch, CEILING)
+
+    def initial(self, x: Tensor) -> State:
+        state = super().initial(x)
+        self._direction.start(state)
+        return state
 
     def forget(self, state: State) -> None:
         self._direction.forget(state)
@@ -91,8 +94,10 @@ class Auto(AutoExact):
 
 
 def choose_preset(
-    settings: Algorithm, exact_gradients: bool, matrices: Sequence[tuple[int, int]]
+    settings: Algorithm, exact_gradients: bool, layout: Layout, epoch: float
 ) -> Paper:
     if settings.name == "paper":
         return Paper(settings, exact_gradients)
-    return AutoExact(settings, exact_gradients) if exact_gradients else Auto(settings, matrices)
+    return (
+        AutoExact(settings, exact_gradients) if exact_gradients else Auto(settings, layout, epoch)
+    )

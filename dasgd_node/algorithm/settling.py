@@ -1,9 +1,10 @@
 """When a node winds its stepsize down, and when it stops.
 
-With minibatches Line 16 never takes the stepsize near tau. Settling scales it to zero over as
-many iterations as came before, so that the paper's rule, stepsize < tau, fires.
+With minibatches Line 16 never takes the stepsize near tau. Settling takes it to zero along a
+half cosine, over as many iterations as came before, so that the paper's rule, stepsize < tau, fires.
 """
 
+import math
 from dataclasses import dataclass
 
 import torch
@@ -13,9 +14,11 @@ from dasgd_node.algorithm.mixing import norm
 from dasgd_node.algorithm.state import Progress, State, StopReason
 
 IMPROVEMENT = 0.01
-PATIENCE_EPOCHS = 2
+# How long the held-out loss may fail to improve: some epochs, within bounds that are in
+# iterations, or a share of the run if that is longer.
+PATIENCE_EPOCHS = 5
+PATIENCE_BOUNDS = (150, 2000)
 PATIENCE_SHARE = 0.25
-PATIENCE_ITERATIONS = 50
 # With exact gradients: the iterations, at least, in which |y1| must halve.
 STALL_ITERATIONS = 1000
 # On request, settling takes a tenth of the run so far, within these bounds.
@@ -29,7 +32,8 @@ def current_stepsize(progress: Progress) -> float:
     if progress.settle_from is None or progress.settle_until is None:
         return progress.stepsize
     left = max(0, progress.settle_until - progress.iteration)
-    return progress.stepsize * left / max(1, progress.settle_until - progress.settle_from)
+    share = left / max(1, progress.settle_until - progress.settle_from)
+    return progress.stepsize * math.sin(math.pi / 2 * share) ** 2
 
 
 @dataclass(frozen=True)
@@ -42,8 +46,8 @@ class Stopping:
     budget: int | None
     epoch: float
 
-    def after_iteration(self, state: State, gradient: Tensor) -> None:
-        """Stop this node if its own rule says so."""
+    def after_iteration(self, state: State, gradient: Tensor, taken: float) -> None:
+        """Stop this node if its own rule says so. `taken` is the stepsize just used."""
         progress = state.progress
         t = progress.iteration
         if progress.stopped_at is not None:
@@ -52,7 +56,8 @@ class Stopping:
             self._watch_tracker(state, gradient)
         elif self.settles and self.budget and 2 * t >= self.budget and progress.reason is None:
             self._settle(progress, self.budget, "budget")
-        if current_stepsize(progress) < self.tau:
+        # A stepsize that starts below tau and is still growing has not fallen there.
+        if (stepsize := current_stepsize(progress)) < self.tau and stepsize <= taken:
             progress.stopped_at = t
             progress.reason = progress.reason or "converged"
 
@@ -65,9 +70,14 @@ class Stopping:
             progress.best
         ):
             progress.best, progress.best_at = held_out_loss, t
-        patience = max(PATIENCE_EPOCHS * self.epoch, PATIENCE_SHARE * t, PATIENCE_ITERATIONS)
-        if self.settles and progress.settle_from is None and t - progress.best_at >= patience:
+        levelled = t - progress.best_at >= self._patience(t)
+        if self.settles and progress.settle_from is None and levelled:
             self._settle(progress, 2 * t, "converged")
+
+    def watches_held_out(self, progress: Progress) -> bool:
+        """Whether the held-out loss could still start the settling before the budget does."""
+        in_time = self.budget is None or 2 * self._patience(0) < self.budget
+        return progress.settle_from is None and (in_time or not self.settles)
 
     def hurry(self, progress: Progress) -> None:
         """Settle soon, because an operator asked."""
@@ -86,6 +96,10 @@ class Stopping:
 
     def spent(self, progress: Progress) -> bool:
         return self.budget is not None and progress.iteration >= self.budget
+
+    def _patience(self, t: int) -> float:
+        least, most = PATIENCE_BOUNDS
+        return max(min(PATIENCE_EPOCHS * self.epoch, most), least, PATIENCE_SHARE * t)
 
     def _settle(self, progress: Progress, until: int, reason: StopReason) -> None:
         progress.stepsize = current_stepsize(progress)

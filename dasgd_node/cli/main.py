@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from dasgd_node.cli import commands
 from dasgd_node.cli.logs import start_logging
 from dasgd_node.errors import DasgdError, Interrupted
+from dasgd_node.node.allocator import keep_freed_memory
 
 
 class _Version(argparse.Action):
@@ -43,6 +44,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     # gRPC would log every failed dial, which the nodes report in their own words.
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
     start_logging()
+    keep_freed_memory()
     try:
         return arguments.run(arguments) or 0
     except DasgdError as error:

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 
 from dasgd_node.errors import DasgdError, Interrupted
+from dasgd_node.node.allocator import keep_freed_memory
 from dasgd_node.node.life import Node, Setup
 from dasgd_node.node.networked import run_networked, share_of_threads
 from dasgd_node.topology.schema import Topology
@@ -47,6 +48,7 @@ def run_child(topology: Topology, peer_id: str, out: Path, pipe: Connection, lea
     reporter = _Reporter(pipe)
     logging.getLogger("dasgd").addHandler(reporter)
     logging.getLogger("dasgd").setLevel(logging.INFO)
+    keep_freed_memory()
     torch.set_num_threads(share_of_threads(len(topology.ids)))
 
     def leaving() -> bool:

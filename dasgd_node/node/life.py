@@ -140,7 +140,8 @@ class Node:
             self._phase = "finishing"
             marks = finish(group, replica)
         if not self._saved:
-            self._store.save_result(replica, (marks or mark(replica, 0.0, final=True)).means)
+            own = marks or mark(replica, 0.0, final=True)
+            self._store.save_result(replica, own.means, self._task.exports(terms))
             self._saved = True
             self._served.update(replica.ledger.members)
         return False

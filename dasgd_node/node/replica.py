@@ -14,6 +14,7 @@ from dasgd_node.tasks.terms import Terms
 from dasgd_node.topology.schema import Topology
 
 # Iterations between evaluations: an epoch within these bounds, or a fixed number at full batch.
+# Settling gets at least ten, so that it shows in the metrics.
 REVIEW_BOUNDS = (10, 250)
 FULL_BATCH_REVIEW = 50
 
@@ -27,7 +28,7 @@ class Replica:
         self.learner, self.own = learner, own
         self.ledger = Ledger(terms=terms)
         training, exact = topology.training, terms.batch_size is None
-        self.preset = choose_preset(topology.algorithm, exact, learner.matrices)
+        self.preset = choose_preset(topology.algorithm, exact, learner.flat, terms.epoch)
         self.state = self.preset.initial(learner.flat.read())
         budgets = [
             training.iterations,
@@ -38,7 +39,17 @@ class Replica:
             topology.algorithm.tau, topology.settles, exact, budget, terms.epoch
         )
         each_epoch = min(max(round(terms.epoch), REVIEW_BOUNDS[0]), REVIEW_BOUNDS[1])
-        self.review_every = training.evaluate_every or (FULL_BATCH_REVIEW if exact else each_epoch)
+        self._usual_review = FULL_BATCH_REVIEW if exact else each_epoch
+        self._chosen_review = training.evaluate_every
+
+    def review_is_due(self) -> bool:
+        progress, every = self.state.progress, self._chosen_review or self._usual_review
+        if self._chosen_review or progress.settle_from is None or progress.settle_until is None:
+            return progress.iteration % every == 0
+        tenth = (progress.settle_until - progress.settle_from) // 10
+        every = max(min(every, tenth), REVIEW_BOUNDS[0])
+        # Counted back from the end, so that the last one sees where the model came to rest.
+        return (progress.settle_until - progress.iteration) % every == 0
 
     def commit(self, view: int) -> None:
         """Note a change that every member of the view makes."""

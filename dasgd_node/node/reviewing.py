@@ -10,7 +10,7 @@ from dasgd_node.node.replica import Replica
 from dasgd_node.transport.group import Group
 
 # Test samples a peer scores during the run. The final score uses all of them.
-INTERIM_TEST_SAMPLES = 2000
+INTERIM_TEST_SAMPLES = 1000
 
 
 class Marks(BaseModel):

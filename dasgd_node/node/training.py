@@ -20,6 +20,8 @@ log = logging.getLogger("dasgd")
 
 # The bits of a ballot, as the wire schema lists them.
 STEPPING, CHECKPOINT, HURRY, TROUBLE = 1, 2, 4, 8
+# The samples, over all nodes, from which one iteration gives usable BatchNorm statistics.
+TRUSTED_BATCH = 256
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,8 @@ class Training:
         self._state, self._learner = replica.state, replica.learner
         settings, samples = replica.preset.settings, replica.ledger.terms.samples
         self._mixer = Mixer(group, training_plan(group.weights, settings), executor)
+        batch = replica.ledger.terms.batch_size or TRUSTED_BATCH
+        self._batch_trust = min(1.0, batch * len(group.members) / TRUSTED_BATCH)
         if settings.name == "auto":
             present = sum(samples[member] for member in group.members)
             self._learner.weight = len(group.members) * samples[group.me] / present
@@ -87,19 +91,22 @@ class Training:
     def _iterate(self) -> None:
         replica, state = self._replica, self._state
         self._release_held_out()
+        stepsize = current_stepsize(state.progress)
         step = loop.iterate(state, replica.preset, self._learner, self._mixer)
-        self._learner.norms.absorb(step.statistics)
-        replica.stopping.after_iteration(state, step.gradient)
+        # Old statistics mislead while the model moves fast, and steady it once it has slowed.
+        pace = current_stepsize(state.progress) / (state.progress.stepsize or 1)
+        self._learner.norms.absorb(step.statistics, pace * self._batch_trust)
+        replica.stopping.after_iteration(state, step.gradient, stepsize)
         replica.commit(self._group.view)
         scores: Scores = {}
         try:
-            if state.progress.iteration % replica.review_every == 0:
+            if replica.review_is_due():
                 scores = self._review(step.loss)
         finally:
             self._report(step.loss, scores)
 
     def _release_held_out(self) -> None:
-        if self._state.progress.settle_from is not None:
+        if not self._replica.stopping.watches_held_out(self._state.progress):
             self._learner.samples.release()
 
     def _review(self, loss: float | None) -> Scores:

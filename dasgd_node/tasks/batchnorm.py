@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-# How fast the shifts and the running statistics follow.
+# How fast the shifts follow, and the running statistics at their slowest.
 RATE = 0.1
 # The most that a node's scale may be taken to differ from the network's.
 MAX_SCALE_RATIO = 10.0
@@ -37,7 +37,7 @@ class NetworkNorms:
     Each table has a column for every channel of every layer, and four rows: the mean of x, its
     second moment, and the sums of dy and of dy * (normalised x). The second moment is taken about
     the running mean, which keeps its digits when the mean dwarfs the spread. Without `shifted`
-    the passes are plain BatchNorm's, and only the running statistics are network-wide.
+    the layers are plain BatchNorm, except that `absorb` alone updates their running statistics.
     """
 
     def __init__(self, layers: list[_BatchNorm], like: Tensor, shifted: bool) -> None:
@@ -56,17 +56,30 @@ class NetworkNorms:
 
     def moments(self) -> Tensor:
         """The latest batch's moments, to be averaged over the network."""
-        return self._about(self.averages[1, 0]).flatten() if self._layers else self._eps
+        shared = self._layers and self._shifted
+        return self._about(self.averages[1, 0]).flatten() if shared else self._eps[:0]
 
-    def absorb(self, network: Tensor) -> None:
-        """Take in the network's average of `moments`. Called once an iteration."""
+    def absorb(self, network: Tensor, freshness: float) -> None:
+        """Take in the network's average of `moments`. Called once an iteration.
+
+        `freshness` is the weight that these moments get in the running statistics.
+        """
         if not self._layers:
             return
-        both = torch.stack([self._about(self.averages[0, 0]), network.view_as(self._latest)])
+        mean, variance = self._latest[:2]
+        warming = 1 / (int(self.updates) + 1)
+        if self._shifted:
+            network = network.view_as(self._latest)
+            mean, variance = network[:2]
+            if self.updates:
+                variance = variance - (mean - self.averages[1, 0]).square_()
+            both = torch.stack([self._about(self.averages[0, 0]), network])
+            self.averages.lerp_(both, max(RATE, warming))
+            self.refresh()
         self.updates += 1
-        self.averages.lerp_(both, max(RATE, 1 / int(self.updates)))
-        self.refresh()
-        self.set_running(*self.averages[1, :2])
+        rate = max(freshness * self._shifted, RATE, warming)
+        old_mean, old_variance = self.running()
+        self.set_running(old_mean.lerp_(mean, rate), old_variance.lerp_(variance, rate))
         torch._foreach_add_(self._buffers("num_batches_tracked"), 1)
 
     def running(self) -> tuple[Tensor, Tensor]:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from dasgd_node.errors import InputError
+from dasgd_node.tasks.anatomy import matrix_shape
 
 
 def shapes_of(model: nn.Module) -> dict[str, str]:
@@ -18,7 +19,7 @@ def shapes_of(model: nn.Module) -> dict[str, str]:
 
 
 class FlatModel:
-    """`first` leads the vector; the other trained parameters follow in the model's order."""
+    """The matrices `first` lead the vector; the other trained parameters follow in the model's order."""
 
     def __init__(self, model: nn.Module, first: list[nn.Parameter]) -> None:
         leading = set(first)
@@ -27,6 +28,8 @@ class FlatModel:
         if not self.parameters:
             raise InputError("the model has no parameter to train")
         self._sizes = [parameter.numel() for parameter in self.parameters]
+        self.matrices = [matrix_shape(matrix) for matrix in first]
+        self.others = self._sizes[len(first) :]
         self._model = model
         self.frozen = {name: p.data for name, p in model.named_parameters() if not p.requires_grad}
 

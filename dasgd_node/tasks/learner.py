@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from dasgd_node.errors import blaming
-from dasgd_node.tasks.anatomy import examine, matrix_shape, prefer_channels_last
+from dasgd_node.tasks.anatomy import examine, prefer_channels_last
 from dasgd_node.tasks.batches import Batch
 from dasgd_node.tasks.batchnorm import NetworkNorms, batch_norms, is_frozen
 from dasgd_node.tasks.devices import has_native_bfloat16
@@ -18,6 +18,7 @@ from dasgd_node.tasks.rescaling import Rescaling
 from dasgd_node.tasks.samples import Samples
 from dasgd_node.tasks.seeds import derive, seed_torch
 from dasgd_node.tasks.terms import Terms
+from dasgd_node.tasks.widths import narrow_tensors, widen
 from dasgd_node.topology.settings import Training
 
 # Below this many multiplications a batch, converting to bfloat16 costs more than it saves.
@@ -43,8 +44,9 @@ class Learner:
         self.weight = 1.0
         self.samples = samples
         self._measures, self._l2, self._seed = measures, training.l2, seed
-        self._device, self._dtype = device, getattr(torch, training.dtype)
-        self._model = model.to(device, self._dtype)
+        self._narrow = narrow_tensors(model)
+        self._device, self._dtype = device, widen(model, getattr(torch, training.dtype))
+        self._model = model.to(device)
         self._exact_gradients = terms.batch_size is None
         self._batches: tuple[int, list[Batch]] = (-1, [])
         self._bfloat16 = False
@@ -54,7 +56,6 @@ class Learner:
             prefer_channels_last(model, trial)
             anatomy = examine(model, trial)
         self.flat = FlatModel(model, anatomy.hidden)
-        self.matrices = [matrix_shape(matrix) for matrix in anatomy.hidden]
         trained = [layer for layer in batch_norms(model) if not is_frozen(layer)]
         self.norms = NetworkNorms(trained, self.flat.parameters[0].detach(), shifted=not plain)
         self._rescaling: Rescaling | None = None
@@ -63,7 +64,7 @@ class Learner:
         self._train_mode()
         self._bfloat16 = (
             not plain
-            and (training.precision, training.dtype) == ("auto", "float32")
+            and (training.precision, self._dtype) == ("auto", torch.float32)
             and terms.loss != "mse"
             and anatomy.multiplications > BFLOAT16_WORK
             and has_native_bfloat16(device)
@@ -124,7 +125,7 @@ class Learner:
         return {
             name: folded.get(tensor, tensor)
             .detach()
-            .cpu()
+            .to("cpu", self._narrow.get(name))
             .clone(memory_format=torch.contiguous_format)
             for name, tensor in self._model.state_dict(keep_vars=True).items()
         }

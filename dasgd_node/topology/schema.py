@@ -89,7 +89,7 @@ class Topology(Section):
         return self.peers[self.ids.index(peer_id)]
 
     def data_of(self, peer: Peer) -> Data:
-        return self.data.overridden(peer.data) if peer.data else self.data
+        return self.data.overridden(peer.data)
 
     def resolve(self, path: str) -> Path:
         return self.folder / Path(path).expanduser()

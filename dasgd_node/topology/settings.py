@@ -16,7 +16,7 @@ class Algorithm(Section):
     beta: float = Field(1.3, gt=1, lt=1.36, description="Line 16: the stepsize's fastest growth.")
     r: float = Field(0.99, gt=0, lt=1, description="Line 16: the safety factor.")
     mixing_rounds: int = Field(10, ge=1, le=10_000, description="M, for `paper` only.")
-    initial_stepsize: Positive = 1e-4
+    initial_stepsize: Positive = 1e-3
     tau: Positive = Field(1e-9, description="A node stops when its stepsize falls below this.")
     settle: bool | None = Field(
         None, description="Wind down and stop. On for `auto`, and for `paper` without a budget."
@@ -26,11 +26,6 @@ class Algorithm(Section):
     def _consistent(self) -> Self:
         if self.name == "auto" and "mixing_rounds" in self.model_fields_set:
             raise ValueError("`auto` picks its own rounds; drop mixing_rounds or use `name: paper`")
-        if self.initial_stepsize <= self.tau:
-            raise ValueError(
-                f"initial_stepsize ({self.initial_stepsize:g}) must exceed tau ({self.tau:g}), "
-                "or the run stops before its first step"
-            )
         return self
 
 

@@ -118,7 +118,9 @@ def test_algorithm_2_finds_the_optimum_on_mushrooms_split_by_class(tmp_path, fir
 
     (found,) = load_file(tmp_path / "n0" / "model.safetensors").values()
     options = {"ftol": 0, "gtol": 1e-12}
-    best = minimize(objective, np.zeros(found.numel()), jac=True, method="L-BFGS-B", options=options)
+    best = minimize(
+        objective, np.zeros(found.numel()), jac=True, method="L-BFGS-B", options=options
+    )
     assert np.linalg.norm(found.numpy().ravel() - best.x) < 1e-6
 
 
@@ -130,7 +132,7 @@ def test_the_stepsize_is_held_where_x_does_not_move(tmp_path):
         return Given(model, given_source(rows))
 
     simulated(ring(3, **problems.line("paper", iterations=500)), tmp_path, at_the_optimum)
-    assert {row["stepsize"] for row in metrics(tmp_path / "n0")} == {1e-4}
+    assert {row["stepsize"] for row in metrics(tmp_path / "n0")} == {1e-3}
     assert not load_file(tmp_path / "n0" / "model.safetensors")["weight"].any()
 
 
@@ -150,12 +152,12 @@ def test_a_node_that_stops_early_relays_until_all_have_stopped(tmp_path):
 
     after_iteration, own_limit = Stopping.after_iteration, {}
 
-    def with_own_tau(self, state, gradient):
+    def with_own_tau(self, state, *step):
         # The first node to ask stops at iteration 10, and the others at 60.
         limit = own_limit.setdefault(id(self), 60 if own_limit else 10)
         if state.progress.iteration >= limit:
             state.progress.stepsize = self.tau / 2
-        after_iteration(self, state, gradient)
+        after_iteration(self, state, *step)
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Stopping, "after_iteration", with_own_tau)

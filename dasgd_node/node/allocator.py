@@ -1,0 +1,20 @@
+"""The C allocator's settings, for processes that this package owns."""
+
+import ctypes
+import platform
+
+# From glibc's malloc.h.
+_TRIM_THRESHOLD, _TOP_PAD, _MMAP_THRESHOLD = -1, -2, -3
+
+
+def keep_freed_memory() -> None:
+    """Have glibc reuse each iteration's activations.
+
+    By default it hands them back to the kernel, and faulting them in again takes a fifth of the
+    time of a convolutional network's gradient.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_MMAP_THRESHOLD, 32 << 20)
+        mallopt(_TRIM_THRESHOLD, 256 << 20)
+        mallopt(_TOP_PAD, 64 << 20)
