@@ -6,20 +6,18 @@ Each run appends one JSON line, with a null score if it diverged. Runs already i
 skipped, and processes given different tasks or methods can share one file.
 """
 
-import argparse
-import json
 import math
 import time
 from copy import deepcopy
 from itertools import product
-from pathlib import Path
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 from torch.utils.data import TensorDataset
 
-from .tasks import NODES, SEEDS, TASKS, Task, score, shards
+from .results import Results, parser_for
+from .tasks import NODES, TASKS, Task, score, shards
 
 LOSSES = {"cross_entropy": functional.cross_entropy, "mse": functional.mse_loss}
 
@@ -99,36 +97,23 @@ def run(task: Task, method: str, rate: float, seed: int) -> tuple[float, float]:
     return score(scored, test), seconds
 
 
-def _is_recorded(results: Path, key: dict[str, object]) -> bool:
-    lines = results.read_text().splitlines() if results.exists() else []
-    return any(key.items() <= json.loads(line).items() for line in lines if line.strip())
-
-
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
-    parser.add_argument("--results", type=Path, required=True, help="JSON lines file to extend")
-    parser.add_argument("--tasks", nargs="+", choices=TASKS, default=list(TASKS))
+    parser = parser_for(__doc__)
     parser.add_argument("--methods", nargs="+", choices=METHODS, default=list(METHODS))
-    parser.add_argument("--seeds", nargs="+", type=int, default=SEEDS)
     args = parser.parse_args()
 
     torch.set_num_threads(1)
-    args.results.parent.mkdir(parents=True, exist_ok=True)
+    results = Results(args.results)
     for name, seed, method in product(args.tasks, args.seeds, args.methods):
         task = TASKS[name]
         for rate in task.adamw_rates if method == "adamw" else task.fedavg_rates:
             key = {"task": name, "method": method, "rate": rate, "seed": seed}
             key["epochs"] = task.epochs
-            if _is_recorded(args.results, key):
+            if key in results:
                 continue
             result, seconds = run(task, method, rate, seed)
             recorded = result if math.isfinite(result) else None  # JSON has no NaN
-            line = json.dumps({**key, "score": recorded, "seconds": round(seconds, 2)})
-            with args.results.open("a") as file:
-                file.write(line + "\n")
-            print(line, flush=True)
+            results.add(key | {"score": recorded, "seconds": round(seconds, 2)})
 
 
 if __name__ == "__main__":
