@@ -2,7 +2,7 @@
 
 import json
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
@@ -22,7 +22,6 @@ class Card(BaseModel):
     factory: str | None
     shape: list[int] | None
     outputs: int | None
-    dtype: Literal["float32", "float64"]
     loss: str
     regression: bool
     classes: list[str] | None

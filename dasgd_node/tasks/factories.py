@@ -3,8 +3,10 @@
 import importlib
 import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from dasgd_node.errors import InputError, blaming
@@ -19,11 +21,12 @@ def load_function(reference: str, folder: Path) -> Callable[..., Any]:
     if not module or not name:
         raise InputError(f"'{reference}' must be written module:function, such as task:load")
     _prefer(folder)
+    before = set(sys.modules)
     with blaming(f"cannot load '{reference}' from {folder}"):
         function: Callable[..., Any] = getattr(
             importlib.import_module(module.removesuffix(".py")), name
         )
-    _origins.update(dict.fromkeys(_modules_in(folder), folder))
+    _origins.update(dict.fromkeys(_modules_in(folder).keys() - before, folder))
     return function
 
 
@@ -39,6 +42,40 @@ def sources_of(reference: str, folder: Path) -> dict[str, bytes]:
             pending += [other for other in local if other.rpartition(".")[2] in words]
             pending.append(name.rpartition(".")[0])
     return found
+
+
+@contextmanager
+def borrowing(folder: Path) -> Iterator[None]:
+    """Import from a run's copy of its code, and leave the program's own modules as they were."""
+    copies = {
+        ".".join(file.relative_to(folder).with_suffix("").parts).removesuffix(".__init__"): file
+        for file in folder.rglob("*.py")
+    }
+    tops = {name.partition(".")[0] for name in copies}
+
+    def related() -> dict[str, ModuleType]:
+        return {n: m for n, m in list(sys.modules.items()) if n.partition(".")[0] in tops}
+
+    path, origins, own = list(sys.path), dict(_origins), related()
+    _origins.clear()
+    # Where the code is unchanged, the model is made of the program's own classes.
+    if not all(name in own and _is_source_of(own[name], file) for name, file in copies.items()):
+        for name in own:
+            del sys.modules[name]
+    try:
+        yield
+    finally:
+        for name in related():
+            del sys.modules[name]
+        sys.modules.update(own)
+        sys.path[:] = path
+        _origins.clear()
+        _origins.update(origins)
+
+
+def _is_source_of(module: ModuleType, file: Path) -> bool:
+    loaded = Path(getattr(module, "__file__", None) or "")
+    return loaded.is_file() and loaded.read_bytes() == file.read_bytes()
 
 
 def _modules_in(folder: Path) -> dict[str, Path]:

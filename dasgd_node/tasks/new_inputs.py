@@ -82,8 +82,13 @@ def _as_csv(rows: Any) -> str:
     names = list(dict.fromkeys(name for record in records for name in record))
     writer = csv.writer(text := io.StringIO())
     writer.writerow(["# in the input", *names])
-    writer.writerows([place, *map(record.get, names)] for place, record in enumerate(records))
+    for place, record in enumerate(records):
+        writer.writerow([place, *(_written(record.get(name)) for name in names)])
     return text.getvalue()
+
+
+def _written(value: Any) -> Any:
+    return None if not isinstance(value, str) and str(value) in ("nan", "<NA>", "NaT") else value
 
 
 def _images(encoding: ArrayEncoding | None, paths: list[Path]) -> NewInputs:

@@ -2,6 +2,8 @@
 
 import copy
 from collections.abc import Iterator
+from contextlib import nullcontext
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +17,7 @@ from dasgd_node.tasks.blueprint import Blueprint
 from dasgd_node.tasks.card import CARD, CODE, Card
 from dasgd_node.tasks.data.source import Examples
 from dasgd_node.tasks.devices import pick_device
+from dasgd_node.tasks.factories import borrowing
 from dasgd_node.tasks.weights import read_weights
 from dasgd_node.topology.model import GIVEN, Model
 
@@ -40,20 +43,28 @@ class Predictor:
             spec = Model.model_validate({"name": card.name, "factory": card.factory})
         code = Path.cwd() if factory else (folder / CODE).absolute()
         spec = Model.model_validate({"factory": factory}) if factory else spec
-        blueprint = Blueprint(spec, code, copy.deepcopy(like))
-        self._dtype = getattr(torch, card.dtype)
-        self.model = blueprint.build(0, card.shape, card.outputs).to(self._dtype).eval()
+        with nullcontext() if factory else borrowing(code):
+            blueprint = Blueprint(spec, code, copy.deepcopy(like))
+            self.model = blueprint.build(0, card.shape, card.outputs).cpu().eval()
+        saved = read_weights(weights)
+        self._dtype = torch.float32
+        if any(tensor.dtype == torch.float64 for tensor in saved.values()):
+            self.model, self._dtype = self.model.double(), torch.float64
         with blaming(f"{weights} does not fit the model"):
-            self.model.load_state_dict(read_weights(weights))
+            self.model.load_state_dict(saved)
 
     def outputs(self, examples: Examples) -> Iterator[Tensor]:
         """The model's raw outputs, a batch at a time."""
         device = pick_device("auto", self._dtype, 0)
-        model, rows = self.model.to(device), np.arange(len(examples))
+        model, rows = self.model.to(device, self._dtype), np.arange(len(examples))
+        indexes = any(isinstance(m, nn.Embedding | nn.EmbeddingBag) for m in model.modules())
         sample = next(in_chunks(examples, rows[:1], 1)).args[0]
         for batch in in_chunks(
             examples, rows, np.clip(BATCH_VALUES // sample.numel(), 1, BATCH_SAMPLES)
         ):
+            if not indexes and batch.args[0].dtype == torch.int64:
+                # Whole numbers typed by hand stand for real ones.
+                batch = replace(batch, args=(batch.args[0].to(self._dtype),))
             with blaming("the model cannot take the input"), torch.no_grad():
                 output = batch.to(device, self._dtype).through(model).cpu()
             yield output

@@ -86,7 +86,6 @@ class Task:
             factory=self._factory,
             shape=terms.shape,
             outputs=terms.outputs,
-            dtype=self._topology.training.dtype,
             loss=terms.loss,
             regression=terms.loss == "mse"
             or (terms.real_targets and terms.loss not in ("bce", "cross_entropy")),

@@ -29,6 +29,11 @@ class ArrayEncoding(BaseModel):
     deviation: list[float] = []
     white: float | None = None
 
+    @property
+    def layout(self) -> object:
+        """Equal for two encodings that can read the same data."""
+        return self.shape, self.channel, self.white
+
     def arranged(self, stored: Tensor) -> Tensor:
         if self.channel == "absent":
             return stored[:, None]

@@ -19,21 +19,27 @@ from dasgd_node.topology.data import Decimal
 Kind = Literal["number", "date", "category", "identifier", "empty"]
 
 MAX_CATEGORIES = 1000
-# Rarer values are counted only up to this many different ones; more make a column free text.
+# More different values than this make a column free text, without counting each.
 MAX_SPELLINGS = 50_000
+# Up to this many different codes or sizes, such as `A101` or `16 GB`, are ordinary categories.
+MANY_VALUES = 12
 MAX_CATEGORY_LENGTH = 60
 MAX_CATEGORY_WORDS = 5
 MISSING = ("na", "n/a", "#n/a", "nan", "null", "?", "<na>")
 # In a column of words these may be categories.
 MISSING_NUMBER = ("none", "-", "--", ".")
-_IDENTIFYING_NAME = re.compile(
-    r"(.*[ .-])?(id|uuid|guid|ssn|mrn|iban|e-?mail|phone)|id .*|index|unnamed: \d+|row ?(number)?"
-    r"|((first|last|full|sur|user|patient|customer) ?)?name|(home |street |e-?mail |ip )?address"
+_NAME_OF_A_KEY = re.compile(
+    r"(.*[ .-])?(id|uuid|guid|ssn|mrn|iban|phone)|id .*|index|unnamed: \d+|row ?number"
     r"|(patient|customer|user|account|phone|record|serial) ?(id|no\.?|number)"
-    r"|notes?|comments?|remarks?"
+)
+# These may also head a quantity, such as a budget for `email`.
+_NAME_OF_TEXT = re.compile(
+    r"((first|last|full|sur|user|patient|customer) ?)?name|(home |street |e-?mail |ip )?address"
+    r"|(.* )?e-?mail|notes?|comments?|remarks?"
 )
 _PERSON = re.compile(r"patient|customer|client|user|subject|person|employee|student|member")
 _CODE = r"\d{3}|@"
+_WITH_UNIT = r"^-?\d[\d.,]* ?(?P<unit>[^\d\s.,]{1,6})$"
 
 
 class Report(BaseModel):
@@ -67,16 +73,17 @@ class Reader:
         name = column_key(re.sub(r"(?<=[a-z])(?=I[Dd]$)", " ", cells.name))
         if not len(text := cells.where(self.present(cells, numeric=True)).text):
             return "empty"
-        numeric = looks_numeric(text)
-        # `phone` may say whether there is one, and `note` is a mark in some languages.
-        few = len(sample_of(text).unique()) <= 2 and not name.endswith("id")
-        graded = numeric and name.startswith(("note", "comment"))
-        if _IDENTIFYING_NAME.fullmatch(name) and not (graded or (few and _is_short(text))):
+        sample, keyed = sample_of(text), _NAME_OF_A_KEY.fullmatch(name)
+        # `phone` may only say whether there is one.
+        flag = len(sample.unique()) <= 2 and _is_short(sample) and not name.endswith("id")
+        if looks_numeric(text):
+            fractions = _share(sample, r"^-?\d*[.,]\d*[1-9]\d*$") > 0.5
+            return "identifier" if keyed and not flag and not fractions else "number"
+        if (keyed or _NAME_OF_TEXT.fullmatch(name)) and not flag:
             return "identifier"
-        if numeric:
-            return "number"
-        if mask(pc.match_substring_regex(sample_of(text), LOOKS_LIKE_A_DATE)).mean() > 0.5:
+        if _share(sample, LOOKS_LIKE_A_DATE) > 0.5:
             return "date"
+        _refuse_units(cells, sample.unique())
         return "identifier" if _identifies(name, text) else "category"
 
     def quantities(self, cells: Cells, kind: Kind) -> np.ndarray:
@@ -111,6 +118,22 @@ class Reader:
         return Report(name=cells.name, kind=kind, gaps=not present.all(), categories=sorted(common))
 
 
+def _share(text: pa.Array, pattern: str) -> float:
+    return float(mask(pc.match_substring_regex(text, pattern)).mean())
+
+
+def _refuse_units(cells: Cells, different: pa.Array) -> None:
+    """`12 kg` would pass for free text. The unit cannot be dropped: another site may write lb."""
+    if len(different) > MANY_VALUES and _share(different, _WITH_UNIT) > 0.5:
+        units = pc.extract_regex(different, _WITH_UNIT).drop_null().field("unit").unique()
+        if len(units) <= 3:
+            raise cells.error(
+                int(mask(pc.match_substring_regex(cells.text, _WITH_UNIT)).argmax()),
+                "is a number with a unit; keep only the numbers, "
+                "or list the column under data.categorical or data.ignore",
+            )
+
+
 def _is_short(text: pa.Array) -> bool:
     return bool(pc.max(pc.utf8_length(text)).as_py() <= len("false"))
 
@@ -121,6 +144,6 @@ def _identifies(name: str, text: pa.Array) -> bool:
         return True
     long = np.asarray(pc.utf8_length(different)) > MAX_CATEGORY_LENGTH
     wordy = np.asarray(pc.count_substring(different, " ")) >= MAX_CATEGORY_WORDS
-    coded = mask(pc.match_substring_regex(different, _CODE)).mean() > 0.5
+    coded = _share(different, _CODE) > 0.5
     personal = _PERSON.fullmatch(name) and not _is_short(different)
-    return bool((long | wordy).mean() > 0.5 or personal or (coded and len(different) > 12))
+    return bool((long | wordy).mean() > 0.5 or personal or (coded and len(different) > MANY_VALUES))

@@ -26,7 +26,7 @@ SEPARATORS = ",;\t|"
 # The header is sought among this many lines.
 TOP_LINES = 60
 BLOCK_BYTES = 16 << 20
-_TOTAL = re.compile(r"(grand |sub)?totals?:?|sum|summe|gesamt|average|mean", re.IGNORECASE)
+_TOTAL = re.compile(r"(grand |sub)?totals?:?|sum|summe|gesamt", re.IGNORECASE)
 
 
 def column_key(name: str) -> str:
@@ -111,7 +111,12 @@ def parse_table(content: bytes, file: str, expected: Collection[str]) -> Table:
         if key:
             columns[key] = Cells(file, name.strip(), text, rows)
     filled = reduce(pc.or_, (pc.not_equal(cells.text, "") for cells in columns.values()))
-    table = Table(file, separator, columns).where(mask(filled))
+    keep = mask(filled).copy()
+    # A row of units, where no column has one.
+    keep[:1] &= len(columns) == 1 or any(
+        cells.text[0].as_py().strip("-") for cells in columns.values()
+    )
+    table = Table(file, separator, columns).where(keep)
     if not len(table.rows):
         raise InputError(f"{file} has a header but no rows")
     _refuse_totals(table)
@@ -173,10 +178,10 @@ def _parse_body(
         blank.append(row.number - 1)
         return "skip"
 
-    if (spaced := f'{separator} "'.encode()) in body:
+    if f'{separator} "'.encode() in body:
         # Arrow honours a quote only straight after the separator.
-        quoted = rb'(?<![^\r\n%s])("[^"]*")+| +(?=")(?<=%s )' % ((re.escape(spaced[:1]),) * 2)
-        body = re.sub(quoted, lambda match: match[0].lstrip(b" "), body)
+        quoted = rf'(?<![^\r\n{separator}]) *((?:"[^"]*")+)'
+        body = re.sub(quoted.encode(), rb"\1", body)
     names = list(map(str, range(width)))
     try:
         table = pyarrow.csv.read_csv(
@@ -207,7 +212,7 @@ def _parse_body(
 def _refuse_open_quotes(body: bytes, file: str, separator: str, row: int) -> None:
     """Arrow would take the rows after a quote that is never closed for one long value."""
     try:
-        for _ in csv.reader(_lines(body), delimiter=separator, strict=True):
+        for _ in csv.reader(_lines(body), delimiter=separator, skipinitialspace=True, strict=True):
             row += 1
     except csv.Error:
         raise InputError(f'{file}, row {row}: a value opens with " and is not closed') from None
@@ -217,5 +222,8 @@ def _refuse_totals(table: Table) -> None:
     cells = next(cells for cells in table.columns.values() if cells.text[-1].as_py())
     last = cells.text[-1]
     once = mask(pc.equal(cells.text, last)).sum() == 1
-    if once and len(table.rows) > 2 and _TOTAL.fullmatch(last.as_py()):
+    # `average` is also a common category, but then the rest of its row is filled.
+    gaps = not all(other.text[-1].as_py() for other in table.columns.values())
+    averages = gaps and last.as_py().lower() in ("average", "mean") and len(table.rows) > 20
+    if once and len(table.rows) > 2 and (averages or _TOTAL.fullmatch(last.as_py())):
         raise cells.error(-1, "begins a row of totals; delete that row")

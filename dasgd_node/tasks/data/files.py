@@ -2,16 +2,21 @@
 
 import logging
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, Generic, Protocol, TypeVar
 
 import numpy as np
-from pydantic import BaseModel
+from pydantic import ValidationError
 from torch import Tensor
 
 from dasgd_node.errors import InputError
+from dasgd_node.tasks.card import CARD, Card
+from dasgd_node.tasks.data.array_encoding import ArrayEncoding
 from dasgd_node.tasks.data.partitions import own_rows
 from dasgd_node.tasks.data.source import Examples, Gather, LocalData, Source
+from dasgd_node.tasks.data.table_encoding import TableEncoding
 from dasgd_node.tasks.data.targets import Target, agree_on_classes, strata
+from dasgd_node.tasks.data.words import vocabulary
 from dasgd_node.topology.data import Problem
 from dasgd_node.topology.schema import Topology
 
@@ -32,7 +37,7 @@ class Holding(Protocol):
 
 
 Held = TypeVar("Held", bound=Holding)
-Encoding = TypeVar("Encoding", bound=BaseModel)
+Encoding = TypeVar("Encoding", ArrayEncoding, TableEncoding)
 
 
 class FileSource(Source, Generic[Held, Encoding]):
@@ -79,10 +84,11 @@ class FileSource(Source, Generic[Held, Encoding]):
             if test in trained:
                 raise InputError(f"the test data of {peer} is what {trained[test]} trains on")
         classes = self.agree_on_classes(gather)
-        what = f"{len(classes)} classes" if classes else "a number"
-        self.say(f"the model predicts {what} for {self.train.target.where}")
+        inputs, classes = self._inherited(gather, self.agree_on_inputs(gather), classes)
+        task = f"classification into {len(classes)} classes" if classes else "regression"
+        self.say(f"the task is {task}")
         return {
-            "inputs": self.agree_on_inputs(gather).model_dump(mode="json"),
+            "inputs": inputs.model_dump(mode="json"),
             "classes": classes,
             # For each peer, the first that holds the same training data, and the same test data.
             "copies": [_firsts([pair[part] for pair in digests.values()]) for part in (0, 1)],
@@ -107,6 +113,26 @@ class FileSource(Source, Generic[Held, Encoding]):
 
     def say(self, message: str, level: int = logging.INFO) -> None:
         log.log(level, "%s", message, extra={"peer": self.peer_id})
+
+    def _inherited(
+        self, gather: Gather, inputs: Encoding, classes: list[str] | None
+    ) -> tuple[Encoding, list[str] | None]:
+        """Weights from an earlier run expect its scaling and its order of classes, if they fit."""
+        weights, own = self.topology.model.weights, None
+        if weights and ((folder := self.topology.resolve(weights).parent) / CARD).exists():
+            card = Card.read(folder)
+            with suppress(ValidationError):
+                own = self.encoding_type.model_validate(card.inputs), card.classes
+        encoding: Any = self.encoding_type
+        told = gather(own, tuple[encoding, list[str] | None] | None)
+        earlier, known = next(filter(None, told.values()), (inputs, classes))
+        if (
+            classes
+            and known
+            and len(vocabulary(known + classes, self.spec.match_case)) == len(known)
+        ):
+            classes = known
+        return earlier if earlier.layout == inputs.layout else inputs, classes
 
 
 def _firsts(digests: list[str]) -> list[int]:

@@ -25,7 +25,7 @@ INSPECTED = 200
 SCALES = {3: ([123.675, 116.28, 103.53], [58.395, 57.12, 57.375]), 1: ([114.5], [57.6])}
 IMAGENET_SIDE = 224
 BUILT_IN_SIDE = 64
-_TEST_FOLDERS = ("test", "val", "valid", "validation")
+_PARTS = ("train", "training"), ("test", "testing", "val", "valid", "validation")
 
 
 @dataclass
@@ -44,11 +44,11 @@ class ImageFolderSource(FileSource[HeldFolder, ArrayEncoding]):
         super().__init__(topology, peer_id)
         self.task = "classification"
         root = topology.resolve(str(self.spec.path))
-        parts = {e.name.lower(): e.path for e in entries(root) if e.is_dir()}
-        # `train` may also be a class, beside `car` and `bus`.
-        if "train" in parts and parts.keys() <= {"train", *_TEST_FOLDERS}:
-            test = self.spec.test or next((parts[n] for n in _TEST_FOLDERS if n in parts), None)
-            self.spec = self.spec.model_copy(update={"path": parts["train"], "test": test})
+        folders = [entry for entry in entries(root) if entry.is_dir()]
+        parts = {e.name.lower(): e.path for e in folders if _is_a_part(e.name.lower(), e.path)}
+        train, test = (next((parts[n] for n in names if n in parts), None) for names in _PARTS)
+        if train:
+            self.spec = self.spec.model_copy(update={"path": train, "test": self.spec.test or test})
         self.read_both(self._read)
 
     def agree_on_inputs(self, gather: Gather) -> ArrayEncoding:
@@ -87,6 +87,14 @@ class ImageFolderSource(FileSource[HeldFolder, ArrayEncoding]):
         target = Target(str(folder), pa.array(names).take(members), None)
         height, width = np.median(sizes, axis=0).astype(int).tolist()
         return HeldFolder(digest.hexdigest(), target, files, (height, width))
+
+
+def _is_a_part(name: str, folder: str) -> bool:
+    """Whether it holds class folders. `train` may be a class itself, and `test` have no labels."""
+    if not any(name in names for names in _PARTS):
+        return False
+    listing = entries(folder)
+    return any(e.is_dir() for e in listing) and not any(is_image(e.name) for e in listing)
 
 
 def _size_for(model: Model, usual: np.ndarray) -> list[int]:

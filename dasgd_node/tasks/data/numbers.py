@@ -35,6 +35,8 @@ def as_numbers(text: pa.Array, decimal: Decimal) -> np.ndarray:
     text = pc.replace_substring(text, "\u2212", "-")
     if currency := next((sign for sign in _CURRENCIES if _holds(text, sign)), None):
         text = pc.replace_substring_regex(text, f"[{_SPACES}]?[{currency}][{_SPACES}]?", "")
+    if _holds(text, "("):
+        text = pc.replace_substring_regex(text, r"^\((.*)\)$", r"-\1")
     whole = rf"(\d+|[1-9]\d{{0,2}}([{grouping}{_SPACES}]\d{{3}})+)"
     number = rf"^[-+]?({whole}([{mark}]\d*)?|[{mark}]\d+)([eE][-+]?\d+)?([{_SPACES}]?%)?$"
     valid = pc.if_else(pc.match_substring_regex(text, number), text, None)

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from dasgd_node.errors import InputError
 from dasgd_node.tasks.data.columns import Reader, Report
+from dasgd_node.tasks.data.csv_file import column_key
 from dasgd_node.tasks.data.moments import FEWEST_ROWS, Moments
 from dasgd_node.tasks.data.words import Coded, vocabulary
 
@@ -57,6 +58,11 @@ class TableEncoding(BaseModel):
     columns: list[Feature]
     missing: list[str] | None = None
     match_case: bool | None = None
+
+    @property
+    def layout(self) -> object:
+        """Equal for two encodings that can read the same data."""
+        return [(column_key(feature.name), feature.kind) for feature in self.columns]
 
     def rows(self, reader: Reader, rows: np.ndarray, targets: Tensor) -> Rows:
         """A missing number counts as the mean, and an unknown category sets no input."""

@@ -52,7 +52,8 @@ class CsvSource(FileSource[HeldTable, TableEncoding]):
         reports = gather(self._reports, dict[str, Report])
         features, left_out = agree_on_columns(reports, spec.match_case)
         if left_out:
-            self.say(f"columns left out: {', '.join(left_out):.1000}", logging.WARNING)
+            mend = "data.categorical takes a column in, and data.ignore silences this"
+            self.say(f"columns left out: {', '.join(left_out):.1000}; {mend}", logging.WARNING)
         # Each peer reads its file by its own list, and predictions use the first peer's.
         missing, *_ = gather(spec.missing, list[str] | None).values()
         return TableEncoding(columns=features, missing=missing, match_case=spec.match_case)

@@ -15,9 +15,10 @@ _CASELESS = {"no", "ok", "y", "n", "ja", "si"}
 
 
 def word_key(word: str, match_case: bool | None) -> str:
-    """The same for `New  York` and `new york`, and for `1` and `1.0`."""
+    """The same for `New  York` and `new york.`, and for `1` and `1.0`."""
     tidy = " ".join(unicodedata.normalize("NFKC", word).split())
     tidy = re.sub(r"^(-?\d+)[.,]00?$", r"\1", tidy)
+    tidy = re.sub(r"(?<=[^\W\d])\.$", "", tidy)
     return tidy if match_case else tidy.casefold()
 
 
