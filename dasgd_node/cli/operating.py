@@ -42,9 +42,13 @@ def find_network(arguments: Namespace) -> "Topology":
     return topology
 
 
-def require_an_answer(replies: Mapping[str, object]) -> None:
+def any_answer(replies: Mapping[str, object]) -> bool:
     """`replies` holds text, the reason, for each node that did not answer."""
-    if all(isinstance(reply, str) for reply in replies.values()):
+    return not all(isinstance(reply, str) for reply in replies.values())
+
+
+def require_an_answer(replies: Mapping[str, object]) -> None:
+    if not any_answer(replies):
         named = [f"{peer} ({why})" for peer, why in replies.items()]
         more = f" and {len(named) - 5} more" if named[5:] else ""
         raise NetworkError(f"no node answered: {', '.join(named[:5])}{more}")

@@ -143,6 +143,7 @@ def test_a_key_that_was_made_on_its_device_is_asked_for(tmp_path):
     [
         ({}, ["certs"], "holds private keys"),
         ({}, ["certs/ca.key"], "holds private keys"),
+        ({}, ["tangle"], "cannot copy .*knot: Too many levels"),
         ({}, ["absent"], "does not exist"),
         ({}, ["../x"], "give a path inside"),
         ({"data": CSV | {"path": "~/own.csv"}}, [], "write ~/own.csv in full"),
@@ -153,7 +154,8 @@ def test_a_key_that_was_made_on_its_device_is_asked_for(tmp_path):
 )
 def test_bad_input_is_named_and_nothing_is_left_behind(tmp_path, changes, include, told):
     prepared(tmp_path, ring(2))
-    lay(tmp_path, {"broken.py": "def"})
+    lay(tmp_path, {"broken.py": "def", "tangle/file": ""})
+    (tmp_path / "tangle" / "knot").symlink_to("knot")
     path, before = write_topology(tmp_path, ring(2, **changes)), set(tmp_path.iterdir())
     with pytest.raises(InputError, match=told):
         deploy(path, include=include)

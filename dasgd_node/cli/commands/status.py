@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
-from dasgd_node.cli.operating import add_network, find_network, require_an_answer
+from dasgd_node.cli.operating import add_network, any_answer, find_network, require_an_answer
 
 if TYPE_CHECKING:
     from dasgd_node.cli.standing import Replies
@@ -32,12 +32,11 @@ def run(arguments: Namespace) -> None:
     with _showing(arguments) as show:
         while True:
             replies = operator.status()
-            if not all(isinstance(reply, str) for reply in replies.values()):
+            if heard := any_answer(replies):
                 deadline, answered = time.monotonic() + topology.network.peer_timeout, True
+            if heard or not answered:
                 show(replies)
-            elif not answered:
-                show(replies)
-            if not arguments.watch or time.monotonic() > deadline:
+            if not arguments.watch or (not heard and time.monotonic() > deadline):
                 break
             time.sleep(WATCH_SECONDS)
     if not answered:
