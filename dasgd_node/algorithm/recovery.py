@@ -1,35 +1,37 @@
 """Backing off from a run that has begun to diverge."""
 
+from collections.abc import Mapping
+
 from dasgd_node.algorithm.presets import Paper
 from dasgd_node.algorithm.state import Progress, State
 
 MAX_BACKOFFS = 6
 BACKOFF = 0.25
-# A loss this many times its own size above a mark has left that mark behind.
+# How far above its first value, in multiples of that value, a loss has blown up. One batch's
+# loss is noisy, so it needs a far wider margin when no fixed set of samples bears it out.
 BLOWN = 1.5
-NEAR = 0.25
+BLOWN_ALONE = 100.0
+_WATCHED = ("train_loss", "test_loss")
 
 
-def _beyond(loss: float, mark: float | None, margin: float) -> bool:
-    return mark is not None and loss > mark + margin * abs(mark)
+def _all_above_first(progress: Progress, scores: Mapping[str, float], margin: float) -> bool:
+    pairs = [
+        (first, scores[name]) for name, first in progress.first_losses.items() if name in scores
+    ]
+    return bool(pairs) and all(loss > first + margin * abs(first) for first, loss in pairs)
 
 
-def has_blown_up(progress: Progress, loss: float, held_out_loss: float | None) -> bool:
-    """Whether the network's loss is far worse than at the start. Overfitting alone is not."""
-    return _beyond(loss, progress.first_loss, BLOWN) and (
-        held_out_loss is None or _beyond(held_out_loss, progress.best, BLOWN)
-    )
+def has_blown_up(progress: Progress, scores: Mapping[str, float]) -> bool:
+    """Whether the network's losses are all far worse than at the start. Overfitting is not."""
+    alone = len(progress.first_losses) < len(_WATCHED)
+    return _all_above_first(progress, scores, BLOWN_ALONE if alone else BLOWN)
 
 
-def mark_good(state: State, loss: float, held_out_loss: float | None) -> None:
-    """Remember x as the point to return to, unless it is already on its way out."""
+def mark_good(state: State, scores: Mapping[str, float]) -> None:
+    """Remember x as the point to return to, unless it is worse than the start."""
     progress = state.progress
-    if progress.first_loss is None:
-        progress.first_loss = loss
-    worse = _beyond(loss, progress.first_loss, 0) and (
-        held_out_loss is None or _beyond(held_out_loss, progress.best, NEAR)
-    )
-    if "anchor" in state.shared and not worse:
+    progress.first_losses = progress.first_losses or {n: scores[n] for n in _WATCHED if n in scores}
+    if "anchor" in state.shared and not _all_above_first(progress, scores, 0):
         state.shared["anchor"] = state.x
 
 

@@ -1,7 +1,7 @@
 """When a node winds its stepsize down, and when it stops.
 
-With minibatches Line 16 never takes the stepsize near tau. Settling takes it to zero along a
-half cosine, over as many iterations as came before, so that the paper's rule, stepsize < tau, fires.
+With minibatches Line 16 never takes the stepsize below tau. Settling takes it to zero along a
+half cosine, over as many iterations as came before, so that the paper's rule fires.
 """
 
 import math
@@ -14,6 +14,8 @@ from dasgd_node.algorithm.mixing import norm
 from dasgd_node.algorithm.state import Progress, State, StopReason
 
 IMPROVEMENT = 0.01
+# A share of the first loss. On separable data the loss would else improve by 1% for ever.
+NEGLIGIBLE = 3e-4
 # How long the held-out loss may fail to improve: some epochs, within bounds that are in
 # iterations, or a share of the run if that is longer.
 PATIENCE_EPOCHS = 5
@@ -66,9 +68,9 @@ class Stopping:
         t = progress.iteration
         if self.exact_gradients:
             return
-        if progress.best is None or held_out_loss < progress.best - IMPROVEMENT * abs(
-            progress.best
-        ):
+        least = NEGLIGIBLE * abs(progress.first_losses["train_loss"])
+        best = progress.best
+        if best is None or best - held_out_loss > max(IMPROVEMENT * abs(best), least):
             progress.best, progress.best_at = held_out_loss, t
         levelled = t - progress.best_at >= self._patience(t)
         if self.settles and progress.settle_from is None and levelled:

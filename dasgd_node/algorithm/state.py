@@ -27,7 +27,7 @@ class Progress(BaseModel):
     # The best held-out loss, or with exact gradients the smallest |y1|, and when it came.
     best: float | None = None
     best_at: int = 0
-    first_loss: float | None = None
+    first_losses: dict[str, float] = {}
     largest_gradient: float = 0
     # Whether this node met a value that is not finite and has not yet backed off.
     troubled: bool = False

@@ -33,10 +33,10 @@ def finish(group: Group, replica: Replica) -> Marks:
     scores, broken = combine(group, own)
     if broken:
         raise DivergedError(f"the final model's loss at {', '.join(broken)} is not finite")
-    if has_blown_up(state.progress, scores["train_loss"], scores.get("held_out_loss")):
+    if has_blown_up(state.progress, scores):
         raise DivergedError(
             f"training diverged: the loss ended at {scores['train_loss']:.3g}, "
-            f"against {state.progress.first_loss:.3g} at the start"
+            f"against {state.progress.first_losses['train_loss']:.3g} at the start"
         )
     replica.ledger.scores, replica.ledger.finished = scores, True
     state.progress.reason = state.progress.reason or "budget"

@@ -63,7 +63,7 @@ class Node:
         self._executor = executor
         self._phase = "loading"
         self._latest: dict[str, Any] = {}
-        self._members = [mesh.me]
+        self._group: Group | None = None
         self._hurried = threading.Event()
         self._patient, self._saved, self._trained = True, False, False
         self._waiting: Waiting | None = None
@@ -71,7 +71,8 @@ class Node:
         self._served: set[str] = set()
 
     def status(self) -> pb.StatusReply:
-        return status_of(self._mesh, self._phase, self.replica, self._latest, self._members)
+        members = self._group.members if self._group else [self._mesh.me]
+        return status_of(self._mesh, self._phase, self.replica, self._latest, members)
 
     def hurry(self) -> None:
         """Ask the network to settle now."""
@@ -118,7 +119,7 @@ class Node:
         """Do what this view allows. True when the node is done."""
         self._phase = "finished" if self._saved else "waiting"
         waiting = self._waiting = self._waiting or Waiting(self._topology, self._mesh)
-        self._note_members(group, waiting)
+        self._note_changes(group, waiting)
         standings = group.gather(self._standing(group), Standing)
         if all(standing.saved for standing in standings.values()):
             self._served.update(group.members)
@@ -175,13 +176,15 @@ class Node:
             saved=self._saved,
         )
 
-    def _note_members(self, group: Group, waiting: Waiting) -> None:
-        before, self._members = self._members, group.members
-        if self._trained and not self._saved:
-            if lost := set(before) - set(group.members):
+    def _note_changes(self, group: Group, waiting: Waiting) -> None:
+        before, self._group = self._group, group
+        if before and self._trained and not self._saved:
+            if lost := set(before.members) - set(group.members):
                 self._say("lost %s", waiting.absent(set(self._topology.ids) - lost), warn=True)
-            if back := [peer for peer in group.members if peer not in before]:
+            if back := [peer for peer in group.members if peer not in before.members]:
                 self._say("%s joined again", ", ".join(back))
+            for peer in sorted(before.edge_weights.keys() - group.edge_weights.keys() - lost):
+                self._say("the link to %s is down (%s)", peer, self._mesh.links()[peer], warn=True)
 
     def _build(self, terms: Terms) -> Replica:
         self.replica = Replica(self._topology, terms, self._task.learner(terms), self._store.own)

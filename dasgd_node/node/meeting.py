@@ -90,6 +90,6 @@ def catch_up(group: Group, standings: Mapping[str, Standing], replica: Replica) 
     group.spread(
         holders,
         lambda: replica.record(own=False, frozen=frozen).pack(),
-        lambda data: replica.restore(Record.unpack(data)),
+        lambda data: replica.restore(Record.unpack(data), own=False),
     )
     return holders == group.members and all(s.tracking for s in standings.values())

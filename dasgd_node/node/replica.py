@@ -68,16 +68,16 @@ class Replica:
         """x and the buffers alone."""
         return self._record(self._model_tensors(own=False, frozen=False), None)
 
-    def restore(self, record: Record) -> None:
+    def restore(self, record: Record, own: bool = True) -> None:
         """Take over a record. If it does not fit, raise ValueError and change nothing."""
         header, state, norms = record.header, self.state, self.learner.norms
-        kinds = self._model_tensors(header.own is not None, bool(record.of_kind("frozen")))
+        kinds = self._model_tensors(own, bool(record.of_kind("frozen")))
         self._load(record, kinds if header.ledger.finished else kinds | {"shared": state.shared})
         state.corrections = {n: t.to(state.x) for n, t in record.of_kind("correction").items()}
         state.progress, self.ledger = header.progress, header.ledger
         if "frozen" in kinds:
             self.learner.flat.forget_digest()
-        if header.own is None:
+        if not own:
             self.own.tracking = False
             norms.forget()
         norms.refresh()

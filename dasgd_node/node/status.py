@@ -29,7 +29,7 @@ def status_of(
         reply.epoch = progress.iteration / replica.stopping.epoch
         reply.scores.update(replica.ledger.scores)
         if last := progress.settle_until or replica.stopping.budget:
-            reply.last_iteration = last
+            reply.last_iteration = max(last, progress.iteration)
         if phase == "training" and progress.stopped_at is not None:
             reply.state = "relaying"
         elif phase == "training" and progress.settle_from is not None:

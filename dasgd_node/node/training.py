@@ -77,7 +77,7 @@ class Training:
             replica.stopping.reopen(progress, replica.preset.settings.initial_stepsize)
             ledger.took_part_before = ledger.took_part(progress.iteration)
             ledger.members, ledger.since = self._group.members, progress.iteration
-        if progress.first_loss is None:
+        if not progress.first_losses:
             self._report(loss, self._review(loss))
 
     def _begin(self) -> float | None:
@@ -112,18 +112,17 @@ class Training:
     def _review(self, loss: float | None) -> Scores:
         replica, progress = self._replica, self._state.progress
         scores, broken = combine(self._group, mark(replica, loss))
-        held_out = scores.get("held_out_loss")
         if broken:
             self._back_off(f"the loss at {', '.join(broken)} was not finite")
-        elif replica.preset.adaptive and recovery.has_blown_up(
-            progress, scores["train_loss"], held_out
-        ):
+        elif replica.preset.adaptive and recovery.has_blown_up(progress, scores):
             self._back_off(f"the loss rose to {scores['train_loss']:.3g}")
         else:
-            recovery.mark_good(self._state, scores["train_loss"], held_out)
-            replica.stopping.after_review(
-                progress, scores["train_loss"] if held_out is None else held_out
-            )
+            recovery.mark_good(self._state, scores)
+            if "held_out_loss" in scores:
+                replica.stopping.after_review(progress, scores["held_out_loss"])
+            elif replica.stopping.watches_held_out(progress):
+                # Too few samples to hold any out.
+                replica.stopping.after_review(progress, scores["train_loss"])
         replica.ledger.scores = scores
         replica.commit(self._group.view)
         return scores
@@ -134,7 +133,7 @@ class Training:
 
     def _back_off(self, cause: str) -> None:
         replica, progress = self._replica, self._state.progress
-        if progress.first_loss is None or not recovery.back_off(self._state, replica.preset):
+        if not progress.first_losses or not recovery.back_off(self._state, replica.preset):
             raise DivergedError(
                 f"training diverged at iteration {progress.iteration}: {cause}. "
                 "Check the model and the loss for a division by zero, and the inputs' scale"

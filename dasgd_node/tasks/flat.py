@@ -19,7 +19,7 @@ def shapes_of(model: nn.Module) -> dict[str, str]:
 
 
 class FlatModel:
-    """The matrices `first` lead the vector; the other trained parameters follow in the model's order."""
+    """The matrices `first` lead the vector; other trained parameters follow in their order."""
 
     def __init__(self, model: nn.Module, first: list[nn.Parameter]) -> None:
         leading = set(first)

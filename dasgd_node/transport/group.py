@@ -30,6 +30,7 @@ class Group:
         self.members = list(self.weights.rows)
         self.edge_weights = self.weights.rows[self.me]
         self._mesh = mesh
+        self._hops = {peer: distances(self.weights.rows, peer) for peer in self.edge_weights}
         self._round = 0
         self._votes = 0
         self._ballot_closes: int | None = None
@@ -43,7 +44,7 @@ class Group:
         """Every member's value, in the members' order. `kind` says how to validate them."""
         notes = _notes(kind)
         known = fresh = notes.validate_json(notes.dump_json({self.me: value}))
-        for _ in range(self.weights.diameter):
+        for hop in range(self.weights.diameter):
             sent = memoryview(notes.dump_json(fresh))
             fresh = {}
             for peer, data in self._trade(pb.CONTENT_NOTES, sent, self.edge_weights).items():
@@ -51,8 +52,8 @@ class Group:
                     heard = notes.validate_json(data.tobytes())
                 except ValidationError:
                     self.reject(peer, "sent notes that cannot be read")
-                if peer not in known and peer not in heard:
-                    self.reject(peer, "left its own note out")
+                if any(far == hop and m not in heard for m, far in self._hops[peer].items()):
+                    self.reject(peer, "left out a note that it had to pass on")
                 fresh |= {author: note for author, note in heard.items() if author not in known}
             known = known | fresh
         return {member: known[member] for member in self.members}
@@ -84,6 +85,9 @@ class Group:
 
     def tally(self) -> int | None:
         """The bitwise or of all members' votes, which all learn in the same round."""
+        if not self.edge_weights:
+            # A peer that trains alone has no rounds in which to show life or see others return.
+            self._mesh.swap(self.view, {})
         if self._ballot_closes is None or self._round < self._ballot_closes:
             return None
         self._ballot_closes = None
