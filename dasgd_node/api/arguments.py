@@ -4,7 +4,7 @@ import copy
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, TypedDict
+from typing import Any, TypedDict, get_args
 
 from torch import nn
 
@@ -13,6 +13,7 @@ from dasgd_node.tasks.data.datasets import given_source
 from dasgd_node.tasks.losses import Measure
 from dasgd_node.tasks.seeds import seed_everything
 from dasgd_node.tasks.task import Given
+from dasgd_node.topology.data import DataName
 from dasgd_node.topology.fields import suggestion
 from dasgd_node.topology.model import GIVEN
 from dasgd_node.topology.reading import load_topology, parse_topology
@@ -25,12 +26,13 @@ TopologyLike = str | os.PathLike[str] | Section
 
 
 class Settings(TypedDict, total=False):
-    """A topology's sections, and the keys of `training` and `network`. These override its own."""
+    """A topology's sections, `data.target`, and the keys of `training` and `network`."""
 
     peers: Sequence[str | Section] | Mapping[str, str]
     graph: str | Section
     edges: Sequence[Section]
     algorithm: str | Section
+    target: str
     epochs: float
     iterations: int
     batch_size: int | str
@@ -52,10 +54,8 @@ class Settings(TypedDict, total=False):
 
 
 def is_section(data: Any) -> bool:
-    """Whether `data` is the words of a `data` section, and not samples."""
-    return isinstance(data, str) or (
-        isinstance(data, Mapping) and all(isinstance(k, str) for k in data)
-    )
+    """Whether `data` is a `data` section, or a name or path that stands for one."""
+    return isinstance(data, str | os.PathLike | Mapping)
 
 
 def build_topology(
@@ -84,12 +84,12 @@ def build_topology(
     elif model is not None:
         raise InputError(f"the model must be an nn.Module or a name, not {type(model).__name__}")
     if common is not None:
-        document["data"] = _data_section(common)
+        document["data"] = _data_section(common, settings)
     elif any(data is not None for data in own.values()):
         document.setdefault("data", GIVEN)
     for place, peer in enumerate(document["peers"]):
         if is_section(data := own.get(place, own.get(str(peer.get("id"))))):
-            peer["data"] = _data_section(data)
+            peer["data"] = _data_section(data, settings)
     return parse_topology(document, folder)
 
 
@@ -120,7 +120,7 @@ def _document(base: TopologyLike | None) -> tuple[dict[str, Any], Path]:
 def _apply(document: dict[str, Any], key: str, value: Any) -> None:
     if key not in (known := Settings.__annotations__):
         raise InputError(f"unknown setting '{key}'; {suggestion(key, known)}")
-    if value is None or callable(value):
+    if value is None or callable(value) or key == "target":
         return
     if key == "peers" and isinstance(value, Mapping):
         value = [{"id": peer, "address": address} for peer, address in value.items()]
@@ -132,8 +132,18 @@ def _apply(document: dict[str, Any], key: str, value: Any) -> None:
     (document.setdefault(section, {}) if section else document)[key] = _plain(value)
 
 
-def _data_section(entry: Any) -> dict[str, Any]:
-    return {"name": entry} if isinstance(entry, str) else _plain(entry)
+def _data_section(entry: Any, settings: Settings) -> dict[str, Any]:
+    if isinstance(entry, str) and entry in get_args(DataName):
+        entry = {"name": entry}
+    elif not isinstance(entry, Mapping):
+        path = Path(entry).expanduser()
+        if not path.exists():
+            raise InputError(f"'{entry}' is neither a file, a folder nor a public data set")
+        kind = (
+            "image-folder" if path.is_dir() else "npz" if path.suffix.lower() == ".npz" else "csv"
+        )
+        entry = {"name": kind, "path": path}
+    return {**_plain(entry), **({"target": settings["target"]} if "target" in settings else {})}
 
 
 def _plain(value: Any) -> Any:

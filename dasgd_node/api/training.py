@@ -43,8 +43,8 @@ def join(
     """Take part in a network as the peer `id`, and return the model that all peers trained.
 
     `model` is an nn.Module, which is copied, or a `model` section. `data` is a Dataset, a
-    DataLoader, (inputs, targets), (train, test) or a `data` section. Either may be left to the
-    topology. With `out`, the run is kept in `out/id`, and the same call resumes it.
+    DataLoader, (inputs, targets), (train, test), a path or a `data` section. Either may be left
+    to the topology. With `out`, the run is kept in `out/id`, and the same call resumes it.
     `on_metrics` is handed each iteration's row, and `on_finish` the summary.
     """
     with _run_folder(out) as (folder, stack):

@@ -74,11 +74,18 @@ class Predictor:
         classes = self.card.classes
         for output in self.outputs(examples):
             output = output.flatten() if output.numel() == len(output) else output
-            if self.card.regression:
+            # Under the user's own loss, nothing says that a lone output is a logit.
+            unknown = output.ndim == 1 and self.card.loss != "bce" and not classes
+            if self.card.regression or unknown:
                 # Through text, so that float32 shows the digits it has and no more.
                 values = output.numpy().astype(str).astype(float).tolist()
                 yield from ((value, None) for value in values)
                 continue
+            if output.ndim > 2:
+                raise InputError(
+                    f"the model's output for a sample has shape {tuple(output.shape[1:])}, which "
+                    "is no single class; apply the model from dasgd_node.load_model yourself"
+                )
             if output.ndim == 1 or self.card.loss == "bce":
                 chosen, probability = (output > 0).long(), output.abs().sigmoid()
             else:

@@ -78,8 +78,7 @@ def test_dict_samples_train_under_a_custom_loss_and_metric(tmp_path):
 
 def test_a_named_model_trains_on_a_list_of_files(tmp_path):
     paths = [write_csv(tmp_path / f"{n}.csv", patients(200, n)) for n in range(2)]
-    sections = [{"name": "csv", "path": path, "target": "outcome"} for path in paths]
-    model = dasgd_node.simulate("linear", sections, epochs=5, out=tmp_path / "out")
+    model = dasgd_node.simulate("linear", paths, target="outcome", epochs=5, out=tmp_path / "out")
     assert summary(tmp_path / "out")["test_accuracy"] > 0.7
     assert torch.equal(
         model[1].weight, load_file(tmp_path / "out/n1/model.safetensors")["1.weight"]
@@ -149,6 +148,7 @@ def test_ctrl_c_in_a_notebook_saves_and_the_same_call_resumes_bit_for_bit(tmp_pa
         ((nn.Linear(2, 2), [points(0)]), {"peers": ["a", "b"]}, "1 entries for 2 peers"),
         ((nn.Linear(2, 2), TensorDataset(*points(0))), {}, "one data set a peer"),
         ((nn.Linear(2, 2), points(0)), {}, "data must be a Dataset"),
+        (("mlp", ["absent.csv"]), {}, "neither a file"),
         ((nn.Linear, [points(0)]), {}, "must be an nn.Module"),
         ((nn.Linear(3, 2), [points(0)]), {}, "the model cannot take a batch"),
     ],

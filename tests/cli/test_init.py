@@ -16,7 +16,7 @@ def test_the_printed_commands_train_and_predict(tmp_path):
     printed = dasgd("init", cwd=tmp_path).stdout
     launch, predict = (line.split() for line in re.findall(r"  dasgd (.*)", printed))
     assert dasgd(*launch, cwd=tmp_path).returncode == 0
-    assert summary(tmp_path / "runs/first")["test_accuracy"] > 0.85
+    assert summary(tmp_path / "runs/first")["test_accuracy"] > 0.9
     assert len(re.findall("good|fair|poor", dasgd(*predict, cwd=tmp_path).stdout)) == 5
 
 

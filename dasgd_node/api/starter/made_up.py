@@ -15,9 +15,9 @@ def tables() -> dict[str, bytes]:
     """Fields and their harvests. Each site has its own column order and soils."""
     draw = random.Random(0)
     sites = {
-        "north": (500, ["clay", "loam"]),
-        "south": (300, ["sand", "loam"]),
-        "east": (200, ["peat", "clay", "sand"]),
+        "north": (2000, ["clay", "loam"]),
+        "south": (1200, ["sand", "loam"]),
+        "east": (800, ["peat", "clay", "sand"]),
         "new": (5, list(_SOILS)),
     }
     made = {}

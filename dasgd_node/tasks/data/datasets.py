@@ -54,6 +54,14 @@ def _are_arrays(given: Any) -> bool:
     return isinstance(given, tuple) and all(hasattr(part, "__array__") for part in given)
 
 
+def _tensor(array: Any) -> Tensor:
+    if isinstance(array, Tensor):
+        return array
+    if (values := np.asarray(array)).dtype.kind not in "biuf":
+        raise InputError("arrays must hold numbers; for words, save a CSV file and pass its path")
+    return torch.from_numpy(values.copy())
+
+
 def _examples(given: Any, workers: int | None, limit: int | None) -> Examples:
     dataset, collate, init = given, default_collate, None
     if isinstance(given, DataLoader):
@@ -62,9 +70,8 @@ def _examples(given: Any, workers: int | None, limit: int | None) -> Examples:
     elif _are_arrays(given):
         if len(lengths := {len(part) for part in given}) > 1:
             raise InputError(f"the inputs and targets differ in length: {sorted(lengths)}")
-        tensors = (p if isinstance(p, Tensor) else torch.tensor(np.asarray(p)) for p in given)
-        dataset = TensorDataset(*tensors)
-    if isinstance(dataset, str | Mapping | Tensor | np.ndarray):
+        dataset = TensorDataset(*map(_tensor, given))
+    if isinstance(dataset, str | Mapping) or hasattr(dataset, "__array__"):
         raise InputError(f"data must be {_FORMS}, not {type(dataset).__name__}")
     if isinstance(dataset, IterableDataset) or not hasattr(dataset, "__len__"):
         if not isinstance(dataset, Iterable):

@@ -119,8 +119,9 @@ class FileSource(Source, Generic[Held, Encoding]):
     ) -> tuple[Encoding, list[str] | None]:
         """Weights from an earlier run expect its scaling and its order of classes, if they fit."""
         weights, own = self.topology.model.weights, None
-        if weights and ((folder := self.topology.resolve(weights).parent) / CARD).exists():
-            card = Card.read(folder)
+        beside = self.topology.resolve(weights).with_suffix(".json") if weights else None
+        if beside and beside.name == CARD and beside.exists():
+            card = Card.read(beside.parent)
             with suppress(ValidationError):
                 own = self.encoding_type.model_validate(card.inputs), card.classes
         encoding: Any = self.encoding_type
