@@ -4,6 +4,7 @@ import csv
 import io
 import math
 import os
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -118,7 +119,9 @@ def _numbers_in(path: Path, decimal: Decimal | None) -> np.ndarray:
             raise InputError(f"{path} needs an array `x`; it has {list(arrays)}")
         return next(iter(arrays.values()))
     table = parse_table(read_bytes(path), str(path), ())
-    if any(key.strip("+-").replace(".", "").isdigit() and "." in key for key in table.columns):
+    # pandas numbers the columns that have no names.
+    numbered = list(table.columns) == list(map(str, range(len(table.columns))))
+    if not numbered and all(re.fullmatch(r"[-+]?[.,]?\d[-+\d.,e]*", key) for key in table.columns):
         raise InputError(f"{path} needs a header row above its numbers")
     numbers = Reader(table, None, decimal).numbers
     columns = [cells for key, cells in table.columns.items() if key not in TARGETS]

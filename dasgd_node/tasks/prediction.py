@@ -59,9 +59,8 @@ class Predictor:
         model, rows = self.model.to(device, self._dtype), np.arange(len(examples))
         indexes = any(isinstance(m, nn.Embedding | nn.EmbeddingBag) for m in model.modules())
         sample = next(in_chunks(examples, rows[:1], 1)).args[0]
-        for batch in in_chunks(
-            examples, rows, np.clip(BATCH_VALUES // sample.numel(), 1, BATCH_SAMPLES)
-        ):
+        size = min(max(BATCH_VALUES // sample.numel(), 1), BATCH_SAMPLES)
+        for batch in in_chunks(examples, rows, size):
             if not indexes and batch.args[0].dtype == torch.int64:
                 # Whole numbers typed by hand stand for real ones.
                 batch = replace(batch, args=(batch.args[0].to(self._dtype),))
@@ -89,9 +88,9 @@ class Predictor:
             if output.ndim == 1 or self.card.loss == "bce":
                 chosen, probability = (output > 0).long(), output.abs().sigmoid()
             else:
-                probability, chosen = (
-                    output[..., : len(classes) if classes else None].softmax(-1).max(-1)
-                )
-            named = classes and chosen.ndim == 1
-            labels = [classes[i] for i in chosen.tolist()] if classes and named else chosen.tolist()
+                # The user's own model may have more outputs than there are classes.
+                probability, chosen = output[:, : len(classes or []) or None].softmax(1).max(1)
+            labels = chosen.tolist()
+            if classes and chosen.ndim == 1:
+                labels = [classes[place] for place in labels]
             yield from zip(labels, probability.tolist(), strict=True)

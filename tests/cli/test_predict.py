@@ -156,6 +156,9 @@ def test_a_model_from_python_predicts_once_it_is_named(predict, tmp_path, monkey
     np.save("new.npy", [[2], [-1]])
     with pytest.raises(dasgd_node.InputError, match="--model module:function"):
         predict("out/n0", "new.npy")
+    (tmp_path / "bare.csv").write_text("2\n-1\n")
+    with pytest.raises(dasgd_node.InputError, match="needs a header row"):
+        predict("out/n0", "bare.csv", "--model", "line:build")
     rows = predict("out/n0", "new.npy", "--model", "line:build")
     expected = [16, 7] if loss == "mse" else [1, 0]
     assert [float(row["prediction"]) for row in rows] == pytest.approx(expected, abs=0.1)
