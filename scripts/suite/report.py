@@ -1,6 +1,6 @@
 """Print the suite's results as Markdown tables.
 
-    python -m scripts.suite.report --results suite.jsonl
+python -m scripts.suite.report --results suite.jsonl
 """
 
 from collections.abc import Iterable

@@ -22,7 +22,9 @@ def noisy(algorithm="auto", count=4, **training):
 def interrupt(document, out, at):
     leaving = threading.Event()
     with pytest.raises(Interrupted):
-        simulated(document, out, None, lambda row: row["iteration"] == at and leaving.set(), leaving)
+        simulated(
+            document, out, None, lambda row: row["iteration"] == at and leaving.set(), leaving
+        )
 
 
 def trace(folder):

@@ -1,0 +1,21 @@
+# yaml-language-server: $schema=topology.schema.json
+# The paper's network: five peers on a ring with w_ij = 0.3, training its CNN on CIFAR-10.
+#   dasgd launch deploy/paper-ring-cifar10.yaml --out runs/cifar10
+peers:
+  - {id: n0}
+  - {id: n1}
+  - {id: n2}
+  - {id: n3}
+  - {id: n4}
+edges:
+  - {between: [n0, n1], weight: 0.3}
+  - {between: [n1, n2], weight: 0.3}
+  - {between: [n2, n3], weight: 0.3}
+  - {between: [n3, n4], weight: 0.3}
+  - {between: [n4, n0], weight: 0.3}
+model: {name: cifar10-cnn}
+# Downloaded into this folder, unless it already holds the data.
+data: {name: cifar10, path: data/cifar10, partition: paper}
+# `name: paper` runs Algorithm 1 as printed.
+algorithm: {name: auto}
+training: {epochs: 10, batch_size: 128, seed: 42}
