@@ -166,7 +166,7 @@ def play_schedule(seed, out):
     document = ring(count, graph=graph, network=QUICK, **problems.line(algorithm))
     rows = parse_topology(document, ROOT).weights.rows
     edges = [(a, b) for a in rows for b in rows[a] if a < b]
-    events, mends = [], {}
+    events, mends, wipes = [], {}, 0
     for _ in range(draw.randint(1, 10)):
         gap = draw.choice([0, 1, 3, 20, 100, 300]) + draw.randrange(20)
         target = draw.choice([*rows, *edges, *mends])
@@ -174,7 +174,9 @@ def play_schedule(seed, out):
             events.append((gap, *mends.pop(target)))
         elif target in rows:
             events.append((gap, "kill", target))
-            mends[target] = ("start", target, draw.random() < 0.3)
+            # With most disks empty, the peers would rightly take it for a new run.
+            wipes += (wiped := wipes < count // 2 and draw.random() < 0.4)
+            mends[target] = ("start", target, wiped)
         else:
             events += [(gap, "block", *target), (draw.randrange(8), "cut", *target)]
             mends[target] = ("heal", *target)

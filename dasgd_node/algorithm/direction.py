@@ -24,6 +24,8 @@ MATRIX_STEP_RMS = 0.2
 # below allows. Less data thus gets more regularisation.
 MEMORY_EPOCHS = 2
 MAX_MATRIX_DECAY = 1.0
+# Nor may decay hold a narrow matrix's singular values below this, or it could pass no signal.
+LEAST_REACH = 2.5
 OTHER_DECAY = 0.03
 # Tensors with larger entries than this, such as embeddings and norm gains, take larger steps.
 USUAL_RMS = 0.2
@@ -98,11 +100,11 @@ class Direction:
         ahead = torch.lerp(state.y1, state.shared["momentum"], MOMENTUM)
         # Values that no gradient has reached, such as an unused head's, are not worn away.
         reached = ahead.sign().abs_()
-        for stack in self._matrices(ahead):
+        strayed = (x[:split] - state.shared["origin"]).mul_(reached[:split])
+        for stack, pull in zip(self._matrices(ahead), self._matrices(strayed), strict=True):
             size = MATRIX_STEP_RMS * math.sqrt(max(stack.shape[1:]))
-            torch.mul(orthogonalised(stack), size, out=stack)
-        strayed = x[:split] - state.shared["origin"]
-        ahead[:split].addcmul_(strayed, reached[:split], value=self._matrix_decay)
+            decay = min(self._matrix_decay, size / LEAST_REACH)
+            torch.add(pull.mul_(decay), orthogonalised(stack), alpha=size, out=stack)
         if self._others:
             scale = (state.shared["squares"] / (1 - SQUARES_MOMENTUM**age)).sqrt_().add_(EPSILON)
             others = ahead[split:].div_(scale.mul_(1 - MOMENTUM ** (age + 1)))

@@ -32,14 +32,18 @@ def mark_good(state: State, scores: Mapping[str, float]) -> None:
     progress = state.progress
     progress.first_losses = progress.first_losses or {n: scores[n] for n in _WATCHED if n in scores}
     if "anchor" in state.shared and not _all_above_first(progress, scores, 0):
-        state.shared["anchor"] = state.x
+        state.shared["anchor"], progress.anchored_at = state.x, progress.iteration
 
 
-def back_off(state: State, preset: Paper) -> bool:
+def back_off(state: State, preset: Paper, can_step: bool) -> bool:
     """Return to the last good point under a lower ceiling. False if nothing is left to try."""
     progress = state.progress
-    if not preset.adaptive or progress.backoffs >= MAX_BACKOFFS or progress.stopped_at is not None:
+    if not preset.adaptive or progress.backoffs >= MAX_BACKOFFS:
         return False
+    if not can_step and not progress.anchored_at:
+        return False
+    if can_step and progress.settle_from is None:
+        progress.stopped_at = progress.reason = None
     state.shared["x"] = state.shared["anchor"]
     # The stepsize may itself have collapsed on the way out, so the last ceiling is the guide.
     reached = progress.ceiling or max(progress.stepsize, preset.settings.initial_stepsize)

@@ -52,12 +52,13 @@ class Stopping:
         """Stop this node if its own rule says so. `taken` is the stepsize just used."""
         progress = state.progress
         t = progress.iteration
+        halfway = self.budget is not None and 2 * t >= self.budget
+        if self.settles and halfway and not self.exact_gradients and progress.settle_from is None:
+            self._settle(progress, 2 * t, "budget")
         if progress.stopped_at is not None:
             return
         if self.settles and self.exact_gradients:
             self._watch_tracker(state, gradient)
-        elif self.settles and self.budget and 2 * t >= self.budget and progress.reason is None:
-            self._settle(progress, self.budget, "budget")
         # A stepsize that starts below tau and is still growing has not fallen there.
         if (stepsize := current_stepsize(progress)) < self.tau and stepsize <= taken:
             progress.stopped_at = t
@@ -85,7 +86,7 @@ class Stopping:
         """Settle soon, because an operator asked."""
         least, most = HURRIED_ITERATIONS
         until = progress.iteration + min(max(progress.iteration // 10, least), most)
-        if progress.stopped_at is None and until < (progress.settle_until or until + 1):
+        if until < (progress.settle_until or until + 1):
             self._settle(progress, until, "stopped")
 
     def reopen(self, progress: Progress, stepsize: float) -> None:
@@ -99,15 +100,22 @@ class Stopping:
     def spent(self, progress: Progress) -> bool:
         return self.budget is not None and progress.iteration >= self.budget
 
+    def has_steps_left(self, progress: Progress) -> bool:
+        """Whether the schedule, which all nodes share, allows another step."""
+        ends = [end for end in (self.budget, progress.settle_until) if end is not None]
+        return all(progress.iteration < end for end in ends)
+
     def _patience(self, t: int) -> float:
         least, most = PATIENCE_BOUNDS
         return max(min(PATIENCE_EPOCHS * self.epoch, most), least, PATIENCE_SHARE * t)
 
     def _settle(self, progress: Progress, until: int, reason: StopReason) -> None:
+        """A node that has stopped takes the dates too, since evaluations are timed by them."""
         progress.stepsize = current_stepsize(progress)
         progress.settle_from = progress.iteration
         progress.settle_until = min(until, self.budget or until)
-        progress.reason = reason
+        if progress.stopped_at is None:
+            progress.reason = reason
 
     def _watch_tracker(self, state: State, gradient: Tensor) -> None:
         """Stop when y1 has vanished against the gradients it is made of, or no longer falls."""

@@ -32,6 +32,8 @@ class Progress(BaseModel):
     # Whether this node met a value that is not finite and has not yet backed off.
     troubled: bool = False
     backoffs: int = 0
+    # The iteration of the last good x.
+    anchored_at: int = 0
 
 
 @dataclass

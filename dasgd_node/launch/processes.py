@@ -20,6 +20,8 @@ log = logging.getLogger("dasgd")
 
 # The time that nodes get to save their state after they are asked to leave.
 LEAVE_SECONDS = 30.0
+# The time that nodes get to end after the first has finished. A frozen one never does.
+STRAGGLER_SECONDS = 30.0
 WATCH_SECONDS = 0.25
 Watch = Callable[[list[pb.StatusReply]], None]
 
@@ -61,7 +63,7 @@ class _Brood:
 
     def __init__(self, topology: Topology, preload: tuple[str, ...]) -> None:
         self.errors: dict[str, DasgdError] = {}
-        self._topology = topology
+        self._topology, self._finished = topology, False
         self._context: Any = multiprocessing.get_context(
             "forkserver" if sys.platform == "linux" else "spawn"
         )
@@ -86,6 +88,8 @@ class _Brood:
         while self._running and (now := time.monotonic()) < deadline:
             if (leaving.is_set() or self.errors) and not self._leave_all.value:
                 self._leave_all.value, deadline = True, now + LEAVE_SECONDS
+            if self._finished:
+                deadline = min(deadline, now + self._topology.network.linger + STRAGGLER_SECONDS)
             # A node's own workers may hold its pipe open, so its exit is watched as well.
             wait([*self._running, *(p.sentinel for _, p in self._running.values())], WATCH_SECONDS)
             for pipe, (peer, process) in list(self._running.items()):
@@ -98,7 +102,12 @@ class _Brood:
                 watch(list(self._statuses.values()))
                 shown = now
         for peer, _ in self._running.values():
-            self.errors[peer] = Interrupted(f"{peer} did not leave in {LEAVE_SECONDS:g} s")
+            self.errors[peer] = Interrupted(f"{peer} did not leave in time, and was killed")
+        if self._finished:
+            # The run has its model, so a node that missed the end is only a lost device.
+            for peer, error in list(self.errors.items()):
+                if isinstance(error, Interrupted | NetworkError):
+                    log.warning("%s", self.errors.pop(peer), extra={"peer": peer})
 
     def kill(self) -> None:
         for _, process in self._running.values():
@@ -119,6 +128,7 @@ class _Brood:
                 self.errors[peer] = content
 
     def _ended(self, peer: str, code: int) -> None:
+        self._finished |= code == 0
         if code == 0 or peer in self.errors:
             return
         self._statuses[peer].state = "lost"

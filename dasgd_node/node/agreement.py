@@ -14,6 +14,11 @@ _DATA_KEYS = {
 
 
 def shared_settings(topology: Topology) -> dict[str, str]:
+    """What neighbours compare. The quorum is not the run's, so a resume may lower it."""
+    return run_settings(topology) | {"network.quorum": str(topology.quorum)}
+
+
+def run_settings(topology: Topology) -> dict[str, str]:
     """Dotted keys and their values as text. Addresses and deadlines are each device's own."""
     edges = sorted(
         (a, b, f"{weight:.12g}")
@@ -23,7 +28,6 @@ def shared_settings(topology: Topology) -> dict[str, str]:
     settings = {
         "the topology's list of peers": _brief(topology.ids),
         "the topology's weight matrix": _brief(edges),
-        "network.quorum": str(topology.quorum),
     }
     for section, values in (
         ("algorithm", topology.algorithm.model_dump()),

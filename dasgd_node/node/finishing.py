@@ -14,21 +14,23 @@ from dasgd_node.transport.group import Group
 
 def finish(group: Group, replica: Replica) -> Marks:
     """Average the members' models, and return this peer's own marks for the result."""
-    state, norms = replica.state, replica.learner.norms
+    state, learner = replica.state, replica.learner
     mixer = Mixer(group, average(group.weights, torch.finfo(state.x.dtype).eps))
-    x = mixer.mix("x", state.x.clone())
+    x = state.shared["x"] = mixer.mix("x", state.x.clone())
+    # Before the buffers are shared, since a training pass may change them.
+    loss = learner.gradient(x, state.progress.iteration)[1]
+    learner.calibrate(x, state.progress.iteration)
     # Variances do not average; first and second moments do.
-    mean, variance = (part.cpu().double() for part in norms.running())
-    mean, square = mixer.mix("y", torch.cat([mean, variance + mean**2])).view(2, len(mean))
-    norms.set_running(mean.to(x), (square - mean**2).to(x))
-    state.shared["x"] = x
+    mean, variance = (part.cpu().double() for part in learner.running_statistics.read())
+    moments = learner.weight * torch.cat([mean, variance + mean**2])
+    mean, square = mixer.mix("y", moments).view(2, len(mean))
+    learner.running_statistics.write(mean.to(x), (square - mean**2).to(x))
     # The averages still differ in their last digits, so all take the first member's.
     group.spread(
         group.members[:1],
         lambda: replica.model_record().pack(),
         lambda data: replica.restore_model(Record.unpack(data)),
     )
-    loss = replica.learner.gradient(state.x, state.progress.iteration)[1]
     own = mark(replica, loss, final=True)
     scores, broken = combine(group, own)
     if broken:

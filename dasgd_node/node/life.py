@@ -15,7 +15,7 @@ from typing import Any
 
 from dasgd_node.errors import DasgdError, DivergedError, Interrupted, StorageError, blaming
 from dasgd_node.node import meeting
-from dasgd_node.node.agreement import shared_settings
+from dasgd_node.node.agreement import run_settings, shared_settings
 from dasgd_node.node.finishing import finish
 from dasgd_node.node.meeting import Standing
 from dasgd_node.node.record import Own
@@ -81,11 +81,13 @@ class Node:
     def run(self, connect: Callable[[Handshake], None]) -> None:
         """Load, call `connect`, and take part until the model is saved. Raises DasgdError."""
         setup = self._setup
-        own = Own(peer=setup.peer_id, settings=shared_settings(self._topology))
+        own = Own(peer=setup.peer_id, settings=run_settings(self._topology))
         self._store = Store(setup.out / setup.peer_id, own, self._mesh)
         try:
             self._task = Task(self._topology, setup.peer_id, setup.given, setup.local_index)
-            self._handshake = Handshake(setup.peer_id, own.settings, self._task.shapes)
+            self._handshake = Handshake(
+                setup.peer_id, shared_settings(self._topology), self._task.shapes
+            )
             if header := self._store.header:
                 self._store.resume(self._build(header.ledger.terms))
                 self._handshake.run, self._saved = header.ledger.run, self._store.has_result
@@ -133,8 +135,13 @@ class Node:
         tracking = meeting.catch_up(group, standings, replica)
         self._handshake.run = replica.ledger.run
         self._patient, self._trained, self._waiting = False, True, None
+        if not standings[group.me].run:
+            # From now on this node's folder shows which run it belongs to.
+            self._store.checkpoint(replica)
         marks = None
-        if not replica.ledger.finished:
+        if replica.ledger.finished and not standings[group.me].finished:
+            self._say("the others have finished the run; taking their model", warn=True)
+        elif not replica.ledger.finished:
             self._phase = "training"
             hooks = Hooks(self._wishes, self._checkpoint, self._report)
             Training(group, replica, hooks, self._executor).run(tracking)
@@ -144,19 +151,20 @@ class Node:
             own = marks or mark(replica, 0.0, final=True)
             self._store.save_result(replica, own.means, self._task.exports(terms))
             self._saved = True
-            self._served.update(replica.ledger.members)
+        self._served.update(replica.ledger.members, group.members)
         return False
 
     def _may_begin(self, group: Group, standings: dict[str, Standing], waiting: Waiting) -> bool:
         """Whether enough peers are here. If not, wait for a change."""
         topology, ahead = self._topology, meeting.furthest(standings)
-        if ahead and standings[ahead[0]].finished:
-            return True
-        if len(group.members) < (topology.quorum if ahead else len(topology.ids)):
+        finished = bool(ahead) and standings[ahead[0]].finished
+        needed = 1 if finished else topology.quorum if ahead else len(topology.ids)
+        if meeting.lacks_witnesses(group, standings, topology) or len(group.members) < needed:
             mismatches = {} if self._trained else self._handshake.mismatches
             waiting.for_peers(group, bool(ahead), mismatches)
             return False
-        if group.weights != topology.weights and all(s.patient for s in standings.values()):
+        patient = not finished and all(standing.patient for standing in standings.values())
+        if patient and group.weights != topology.weights:
             if not self._mesh.idle(PATIENCE * topology.network.peer_timeout, group.view):
                 self._patient = False
                 self._mesh.renew()
@@ -171,6 +179,7 @@ class Node:
             finished=ledger.finished,
             commits=ledger.commits,
             view=ledger.view,
+            iteration=self.replica.state.progress.iteration,
             tracking=self.replica.own.tracking and ledger.members == group.members,
             patient=self._patient,
             saved=self._saved,

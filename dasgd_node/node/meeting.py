@@ -15,6 +15,7 @@ from dasgd_node.node.record import Record
 from dasgd_node.node.replica import Replica
 from dasgd_node.tasks.task import Task
 from dasgd_node.tasks.terms import Terms
+from dasgd_node.topology.schema import Topology
 from dasgd_node.transport.group import Group
 
 
@@ -25,6 +26,7 @@ class Standing(BaseModel):
     finished: bool = False
     commits: int = 0
     view: int = 0
+    iteration: int = 0
     # Whether its trackers are its own, and sum over exactly the present members.
     tracking: bool = False
     # Whether it would hold the start back a little for peers or links that are still missing.
@@ -51,6 +53,24 @@ def furthest(standings: Mapping[str, Standing]) -> list[str]:
     run = runs.most_common(1)[0][0]
     best = max(standing.rank for standing in standings.values() if standing.run == run)
     return [peer for peer, s in standings.items() if s.run == run and s.rank == best]
+
+
+def lacks_witnesses(group: Group, standings: Mapping[str, Standing], topology: Topology) -> bool:
+    """Whether too few members vouch for a run for those that know nothing of it to join.
+
+    A peer with an empty folder has either lost its disk or been started for a new run. If most
+    peers are like that, it is a new run, and a peer that holds the old one must not take it over.
+    """
+    count = len(topology.ids)
+    fresh = [peer for peer, standing in standings.items() if not standing.run]
+    if not fresh or not any(standing.iteration for standing in standings.values()):
+        return False
+    if 2 * len(fresh) > count and group.me not in fresh:
+        raise InputError(
+            f"it holds an older run that most peers ({', '.join(fresh[:5])}) know nothing of; "
+            "give it a new --out, or give them their old one"
+        )
+    return 2 * (len(standings) - len(fresh)) < count
 
 
 def share_terms(

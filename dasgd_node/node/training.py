@@ -1,6 +1,7 @@
 """Iterations within one view, and the decisions that all members take together."""
 
 import logging
+import math
 from collections.abc import Callable
 from concurrent.futures import Executor
 from dataclasses import dataclass
@@ -61,13 +62,14 @@ class Training:
                 continue
             if votes & TROUBLE and (troubled := self._troubled_members()):
                 self._back_off(f"the gradient at {', '.join(troubled)} was not finite")
-            if not votes & STEPPING:
+            elif not votes & STEPPING:
                 break
             if votes & HURRY:
                 replica.stopping.hurry(progress)
             if votes & CHECKPOINT:
                 self._hooks.checkpoint(group)
-        if troubled := self._troubled_members():
+        # `auto` has taken no step on such a gradient, and its final scores decide.
+        if not replica.preset.adaptive and (troubled := self._troubled_members()):
             raise DivergedError(f"the last gradient at {', '.join(troubled)} was not finite")
 
     def _restart_trackers(self) -> None:
@@ -95,7 +97,7 @@ class Training:
         step = loop.iterate(state, replica.preset, self._learner, self._mixer)
         # Old statistics mislead while the model moves fast, and steady it once it has slowed.
         pace = current_stepsize(state.progress) / (state.progress.stepsize or 1)
-        self._learner.norms.absorb(step.statistics, pace * self._batch_trust)
+        self._learner.norms.absorb(step.statistics, math.sqrt(pace) * self._batch_trust)
         replica.stopping.after_iteration(state, step.gradient, stepsize)
         replica.commit(self._group.view)
         scores: Scores = {}
@@ -133,7 +135,8 @@ class Training:
 
     def _back_off(self, cause: str) -> None:
         replica, progress = self._replica, self._state.progress
-        if not progress.first_losses or not recovery.back_off(self._state, replica.preset):
+        can_step = replica.stopping.has_steps_left(progress)
+        if not (progress.first_losses and recovery.back_off(self._state, replica.preset, can_step)):
             raise DivergedError(
                 f"training diverged at iteration {progress.iteration}: {cause}. "
                 "Check the model and the loss for a division by zero, and the inputs' scale"

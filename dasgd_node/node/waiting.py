@@ -54,9 +54,8 @@ class Waiting:
         return ", ".join(named) + (f" and {len(missing) - 12} more" if missing[12:] else "")
 
     def _gave_up(self, group: Group, begun: bool, limit: float) -> str:
-        count = f"{len(group.members)} of the {self._topology.quorum} peers needed are here. "
         return (
             f"gave up after {limit:g} s of waiting for {self.absent(group.members)}. "
-            + (count + "The state is saved, and the same command resumes. " if begun else "")
+            + ("What it has is saved, and the same command resumes. " if begun else "")
             + "If the others have finished, run their command again to hand over the model"
         )

@@ -7,12 +7,14 @@ shifted by how far it has lately been from the network's. The shifts sum to abou
 nodes, and the moments travel with y1, so this takes no exchange of its own.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn.modules.batchnorm import _BatchNorm
+
+from dasgd_node.tasks.running_statistics import RunningStatistics
 
 # How fast the shifts follow, and the running statistics at their slowest.
 RATE = 0.1
@@ -20,15 +22,9 @@ RATE = 0.1
 MAX_SCALE_RATIO = 10.0
 
 
-def batch_norms(model: nn.Module) -> Iterator[_BatchNorm]:
-    """The BatchNorm layers that keep running statistics."""
-    for module in model.modules():
-        if isinstance(module, _BatchNorm) and module.track_running_stats:
-            yield module
-
-
-def is_frozen(layer: _BatchNorm) -> bool:
-    return layer.weight is not None and not layer.weight.requires_grad
+def can_take_over(layer: _BatchNorm) -> bool:
+    """Whether the layer trains, and does nothing but normalise."""
+    return layer.training and type(layer).forward is _BatchNorm.forward
 
 
 class NetworkNorms:
@@ -42,7 +38,8 @@ class NetworkNorms:
 
     def __init__(self, layers: list[_BatchNorm], like: Tensor, shifted: bool) -> None:
         self._layers, self._shifted = layers, shifted
-        self._widths = widths = [layer.num_features for layer in layers]
+        self._running = RunningStatistics(layers, like)
+        widths = self._running.widths
         self._eps = like.new_tensor([x.eps for x in layers for _ in range(x.num_features)])
         self._latest = like.new_zeros(4, sum(widths))
         self._shifts = like.new_zeros(4, sum(widths))
@@ -78,23 +75,16 @@ class NetworkNorms:
             self.refresh()
         self.updates += 1
         rate = max(freshness * self._shifted, RATE, warming)
-        old_mean, old_variance = self.running()
-        self.set_running(old_mean.lerp_(mean, rate), old_variance.lerp_(variance, rate))
-        torch._foreach_add_(self._buffers("num_batches_tracked"), 1)
+        old_mean, old_variance = self._running.read()
+        self._running.write(old_mean.lerp_(mean, rate), old_variance.lerp_(variance, rate))
+        self._running.count_batch()
 
-    def running(self) -> tuple[Tensor, Tensor]:
-        """The running means and variances of all channels."""
-        means, variances = self._buffers("running_mean"), self._buffers("running_var")
-        return torch.cat([self._eps[:0], *means]), torch.cat([self._eps[:0], *variances])
-
-    def set_running(self, mean: Tensor, variance: Tensor) -> None:
-        if self._layers:
-            # Rounds with negative coefficients can leave a zero variance just below zero.
-            positive = variance.clamp_min(1e-12)
-            torch._foreach_copy_(
-                self._buffers("running_mean") + self._buffers("running_var"),
-                [*mean.split(self._widths), *positive.split(self._widths)],
-            )
+    def measure(self, passes: Iterable[object]) -> None:
+        """Set the running statistics to this node's own, over some forward passes."""
+        if not self._layers:
+            return
+        means, variances = torch.stack([self._latest[:2].clone() for _ in passes]).unbind(1)
+        self._running.write(means.mean(0), variances.mean(0) + means.var(0, correction=0))
 
     def forget(self) -> None:
         self.averages.zero_()
@@ -115,9 +105,6 @@ class NetworkNorms:
         if self.updates:
             moments[1] += (moments[0] - centre).square_()
         return moments
-
-    def _buffers(self, name: str) -> list[Tensor]:
-        return [getattr(layer, name) for layer in self._layers]
 
 
 class _Forward:
@@ -147,8 +134,10 @@ class _Shifted(torch.autograd.Function):
         shifts, latest, eps, _ = ctx.rest = rest
         offset, ratio = shifts[0], shifts[1]
         gain, bias = ratio, offset
-        if gamma is not None and beta is not None:
-            gain, bias = gamma * ratio, torch.addcmul(beta, gamma, offset)
+        if gamma is not None:
+            gain, bias = gamma * ratio, gamma * offset
+        if beta is not None:
+            bias = bias + beta
         y, mean, inverse = torch.native_batch_norm(x, gain, bias, None, None, True, 0.0, eps)
         latest[0], latest[1] = mean, inverse.pow(-2) - eps
         ctx.save_for_backward(x, gain, mean, inverse)

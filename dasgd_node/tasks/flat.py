@@ -12,10 +12,23 @@ from dasgd_node.tasks.anatomy import matrix_shape
 
 def shapes_of(model: nn.Module) -> dict[str, str]:
     """Every tensor's shape and whether it is trained, for peers to compare."""
+    for name, tensor in model.state_dict(keep_vars=True).items():
+        if flaw := _flaw(tensor):
+            raise InputError(f"the model's '{name}' {flaw}")
     return {
         name: f"{tuple(tensor.shape)}{'' if tensor.requires_grad else ' untrained'}"
         for name, tensor in model.state_dict(keep_vars=True).items()
     }
+
+
+def _flaw(tensor: object) -> str | None:
+    if not isinstance(tensor, Tensor):
+        return "is not a tensor, and only tensors can be saved and exchanged"
+    if nn.parameter.is_lazy(tensor):
+        return "has no shape yet; call the model once on a sample before handing it over"
+    if tensor.layout != torch.strided:
+        return "is sparse; make it dense, or a buffer with persistent=False"
+    return "is complex; store it with torch.view_as_real" if tensor.is_complex() else None
 
 
 class FlatModel:
@@ -31,6 +44,7 @@ class FlatModel:
         self.matrices = [matrix_shape(matrix) for matrix in first]
         self.others = self._sizes[len(first) :]
         self._model = model
+        self._held: list[slice] = []
         self.frozen = {name: p.data for name, p in model.named_parameters() if not p.requires_grad}
 
     def buffers(self) -> dict[str, Tensor]:
@@ -47,7 +61,16 @@ class FlatModel:
 
     def gradient(self, loss: Tensor) -> Tensor:
         parts = torch.autograd.grad(loss, self.parameters, materialize_grads=True)
-        return torch.cat([part.to_dense().reshape(-1) for part in parts])
+        gradient = torch.cat([part.to_dense().reshape(-1) for part in parts])
+        for held in self._held:
+            gradient[held] = 0
+        return gradient
+
+    def hold(self, parameter: Tensor) -> None:
+        """Report no gradient for a parameter from now on."""
+        place = [id(other) for other in self.parameters].index(id(parameter))
+        start = sum(self._sizes[:place])
+        self._held.append(slice(start, start + self._sizes[place]))
 
     @cached_property
     def layout_digest(self) -> str:

@@ -10,11 +10,12 @@ from torch import Tensor, nn
 from dasgd_node.errors import blaming
 from dasgd_node.tasks.anatomy import examine, prefer_channels_last
 from dasgd_node.tasks.batches import Batch
-from dasgd_node.tasks.batchnorm import NetworkNorms, batch_norms, is_frozen
+from dasgd_node.tasks.batchnorm import NetworkNorms, can_take_over
 from dasgd_node.tasks.devices import has_native_bfloat16
 from dasgd_node.tasks.flat import FlatModel
-from dasgd_node.tasks.losses import Measure
+from dasgd_node.tasks.losses import Measure, mse, with_classes_last
 from dasgd_node.tasks.rescaling import Rescaling
+from dasgd_node.tasks.running_statistics import RunningStatistics, batch_norms, enter_training
 from dasgd_node.tasks.samples import Samples
 from dasgd_node.tasks.seeds import derive, seed_torch
 from dasgd_node.tasks.terms import Terms
@@ -24,6 +25,7 @@ from dasgd_node.topology.settings import Training
 # Below this many multiplications a batch, converting to bfloat16 costs more than it saves.
 BFLOAT16_WORK = 2e8
 BFLOAT16_COSINE = 0.98
+CALIBRATION_BATCHES = 16
 
 
 class Learner:
@@ -56,16 +58,25 @@ class Learner:
             prefer_channels_last(model, trial)
             anatomy = examine(model, trial)
         self.flat = FlatModel(model, anatomy.hidden)
-        trained = [layer for layer in batch_norms(model) if not is_frozen(layer)]
-        self.norms = NetworkNorms(trained, self.flat.parameters[0].detach(), shifted=not plain)
         self._rescaling: Rescaling | None = None
-        if terms.loss == "mse" and not plain:
+        if terms.loss == "cross_entropy" and anatomy.features_last:
+            self._measures = with_classes_last(measures)
+        # What the loss is divided by, so that gradients have the size they have at unit scale.
+        self._loss_unit = 1.0
+        if terms.target_mean and not plain:
             self._rescale(anatomy.output_layer, terms, trial)
-        self._train_mode()
+        enter_training(model)
+        like, live = self.flat.parameters[0].detach(), [n for n in batch_norms(model) if n.training]
+        self.running_statistics = RunningStatistics(live, like)
+        taken = [layer for layer in live if layer in anatomy.norms and can_take_over(layer)]
+        self.norms = NetworkNorms(taken, like, shifted=not plain)
+        for layer in [] if plain else taken:
+            if (bias := anatomy.norms[layer]) is not None and bias.requires_grad:
+                self._cancel(bias, layer)
         self._bfloat16 = (
             not plain
             and (training.precision, self._dtype) == ("auto", torch.float32)
-            and terms.loss != "mse"
+            and not terms.target_mean
             and anatomy.multiplications > BFLOAT16_WORK
             and has_native_bfloat16(device)
             and self._bfloat16_is_faithful(trial)
@@ -115,8 +126,19 @@ class Learner:
                     sums[name] += float(measure(output, batch.target)) * len(batch.rows)
                 if not math.isfinite(sums["loss"]):
                     batch.require_finite()
-        self._train_mode()
+        enter_training(self._model)
         return count, {name: total / count for name, total in sums.items() if count}
+
+    @torch.no_grad()
+    def calibrate(self, x: Tensor, iteration: int) -> None:
+        """Measure BatchNorm's statistics again, in the saved model's own precision."""
+        if self._bfloat16:
+            self.flat.write(x)
+            later = range(iteration, iteration + CALIBRATION_BATCHES)
+            batches = (batch for t in later for batch in self.samples.training(t))
+            self.norms.measure(
+                self._output(b.to(self._device, self._dtype), False) for b in batches
+            )
 
     def state_dict(self, x: Tensor) -> dict[str, Tensor]:
         """The model at x, as plain PyTorch loads it."""
@@ -139,27 +161,34 @@ class Learner:
         return self._rescaling.restored(output) if self._rescaling else output
 
     def _backward(self, batch: Batch, share: float) -> tuple[Tensor, float]:
-        unit = self._rescaling.scale**2 if self._rescaling else 1.0
+        factor = share / self._loss_unit
         with blaming("cannot compute a gradient"):
             loss = self._measures["loss"](self._output(batch, self._bfloat16), batch.target)
-            gradient = self.flat.gradient(loss if share == unit else loss * (share / unit))
+            gradient = self.flat.gradient(loss if factor == 1 else loss * factor)
         if not math.isfinite(value := loss.item()):
             batch.require_finite()
         return gradient, value * share
 
-    def _train_mode(self) -> None:
-        self._model.train()
-        # A frozen backbone keeps its statistics too.
-        for layer in filter(is_frozen, batch_norms(self._model)):
-            layer.eval()
+    @torch.no_grad()
+    def _cancel(self, bias: nn.Parameter, norm: Any) -> None:
+        """Hold at zero a bias that BatchNorm subtracts again.
 
+        Its gradient is rounding noise, which Adam's scaling turns into full steps. It would
+        wander until it swamped the signal in bfloat16 and outran the running mean.
+        """
+        norm.running_mean -= bias
+        self.flat.hold(bias.zero_())
+
+    @torch.no_grad()
     def _rescale(self, layer: nn.Linear | None, terms: Terms, trial: Batch) -> None:
-        x = self.flat.read()
-        as_given = self.evaluate(x, [trial])[1]["loss"]
-        self._rescaling = Rescaling.fitting(layer, terms.target_mean, terms.target_scale)
-        # A model that was trained before already answers in the target's units.
-        if self._rescaling and as_given < 0.5 * self._rescaling.scale**2:
-            self._rescaling.unfold()
+        rescaling = Rescaling.fitting(layer, terms.target_mean, terms.target_scale)
+        output = trial.through(self._model)
+        if rescaling and output.numel() == trial.target.numel():
+            self._rescaling = rescaling
+            self._loss_unit = rescaling.scale ** (2 if terms.loss == "mse" else 1)
+            # A model that was trained before already answers in the target's units.
+            if mse(output, trial.target) < 0.5 * rescaling.scale**2:
+                rescaling.unfold()
 
     def _bfloat16_is_faithful(self, trial: Batch) -> bool:
         gradients = []

@@ -1,6 +1,6 @@
 """Losses, and the scores that are reported beside them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -31,7 +31,12 @@ def _classes_second(output: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def cross_entropy(output: Tensor, target: Tensor) -> Tensor:
-    return functional.cross_entropy(*_classes_second(output, target))
+    output, target = _classes_second(output, target)
+    if target.is_floating_point():
+        return functional.cross_entropy(output, target)
+    # PyTorch's own mean is NaN for a batch whose labels are all the ignored -100.
+    counted = (target >= 0).sum().clamp_min(1)
+    return functional.cross_entropy(output, target, reduction="sum") / counted
 
 
 def mse(output: Tensor, target: Tensor) -> Tensor:
@@ -57,6 +62,19 @@ _BUILT_IN: dict[str, dict[str, Measure]] = {
     "bce": {"loss": bce, "accuracy": sign_accuracy},
     "mse": {"loss": mse},
 }
+
+
+def with_classes_last(scores: Mapping[str, Measure]) -> dict[str, Measure]:
+    """`cross_entropy`'s scores for (N, T, classes), which shapes cannot tell if T = classes."""
+
+    def moved(measure: Measure) -> Measure:
+        def measured(output: Tensor, target: Tensor) -> Any:
+            soft = target.shape == output.shape
+            return measure(output.movedim(-1, 1), target.movedim(-1, 1) if soft else target)
+
+        return measured
+
+    return dict(scores) | {name: moved(scores[name]) for name in _BUILT_IN["cross_entropy"]}
 
 
 def measures(loss: str | Measure, metric: str | Measure | None, folder: Path) -> dict[str, Measure]:

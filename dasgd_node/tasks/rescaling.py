@@ -1,5 +1,6 @@
 """Regression targets at unit scale while training, and in their own units in the saved model."""
 
+import math
 from dataclasses import dataclass
 
 import torch
@@ -19,9 +20,17 @@ class Rescaling:
         cls, layer: nn.Linear | None, mean: list[float], scale: float
     ) -> "Rescaling | None":
         """A rescaling that can be folded into `layer`, if there is one."""
-        if layer is None or layer.out_features != len(mean) or not layer.weight.requires_grad:
+        if (
+            layer is None
+            or not mean
+            or len(mean) % layer.out_features
+            or not layer.weight.requires_grad
+        ):
             return None
-        centre = layer.weight.new_tensor(mean).detach()
+        # A layer that answers at every step of a sequence has one scale for all steps.
+        steps = torch.tensor(mean, dtype=torch.float64).view(-1, layer.out_features)
+        scale = math.sqrt(scale**2 + steps.var(0, correction=0).mean())
+        centre = steps.mean(0).to(layer.weight)
         if layer.bias is None or not layer.bias.requires_grad:
             return cls(layer, centre * 0, float((centre.square().mean() + scale**2).sqrt()))
         return cls(layer, centre, scale)

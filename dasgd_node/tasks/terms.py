@@ -13,6 +13,7 @@ from dasgd_node.tasks.batches import in_chunks
 from dasgd_node.tasks.data.moments import Moments
 from dasgd_node.tasks.data.source import LocalData
 from dasgd_node.topology.schema import Topology
+from dasgd_node.topology.settings import LOSSES
 
 # The samples from which a regression target's scale is estimated.
 TARGET_SAMPLES = 2048
@@ -29,7 +30,7 @@ class Description(BaseModel):
     shape: list[int] | None
     outputs: int | None
     loss: str
-    # Whether the targets are real numbers, and for `mse` how many a sample has and their scale.
+    # Whether the targets are real numbers, and for a regression how many a sample has and their scale.
     real: bool = False
     target_values: int = 0
     target: Moments = Moments()
@@ -53,9 +54,10 @@ class Terms(BaseModel):
 
     @property
     def epoch(self) -> float:
-        """The iterations in which the network sees as many samples as it has."""
+        """The iterations in which a sample is seen once, on average over the samples."""
         counts = self.samples.values()
-        return sum(counts) / sum(min(count, self.batch_size or count) for count in counts)
+        passes = (count * count / min(count, self.batch_size or count) for count in counts)
+        return sum(passes) / sum(counts)
 
 
 def describe(data: LocalData, loss: str | None, sizes_model: bool) -> Description:
@@ -71,12 +73,14 @@ def describe(data: LocalData, loss: str | None, sizes_model: bool) -> Descriptio
         loss=loss or ("mse" if real else "cross_entropy"),
         real=real,
     )
-    if found.loss == "mse" and isinstance(target, Tensor) and target.ndim <= 2:
+    # A loss of the user's own, on one real number a sample, is a regression's too.
+    own_regression = real and target.numel() == 1 and found.loss not in LOSSES
+    if own_regression or (found.loss == "mse" and isinstance(target, Tensor)):
         rows = np.unique(np.linspace(0, count - 1, TARGET_SAMPLES).astype(np.int64))
         values = []
         for batch in in_chunks(data.train, rows, 128):
             batch.require_finite()
-            values.append(batch.target.double().reshape(len(batch.rows), -1))
+            values.append(_by_output(batch.target))
         found.target_values = values[0].shape[1]
         found.target = Moments.of(torch.cat(values).cpu().numpy(), count)
     if found.loss == "bce" and (data.outputs or 0) > 2:
@@ -89,6 +93,14 @@ def describe(data: LocalData, loss: str | None, sizes_model: bool) -> Descriptio
             batches = in_chunks(data.train, np.arange(count), 1024)
             found.outputs = 1 + max(int(batch.target.max()) for batch in batches)
     return found
+
+
+def _by_output(target: Tensor) -> Tensor:
+    """Targets with one column a value. Sequences and maps give a few rows for each sample."""
+    if target.ndim <= 2:
+        return target.double().reshape(len(target), -1)
+    rows = target.flatten(0, -2)
+    return rows[:: max(1, len(rows) // (8 * len(target)))].double()
 
 
 def settle_terms(

@@ -32,7 +32,7 @@ class Algorithm(Section):
 class Training(Section):
     """The objective and the budget."""
 
-    epochs: Positive | None = Field(None, description="At most this many passes over the data.")
+    epochs: Positive | None = Field(None, le=1e9, description="At most this many passes.")
     iterations: Count | None = Field(None, description="At most this many passes of Lines 3-16.")
     batch_size: Annotated[Count | Literal["auto", "full"], AnyCase] = Field(
         "auto", description="Samples a peer takes an iteration."

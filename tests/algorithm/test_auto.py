@@ -94,9 +94,15 @@ def test_two_classes_a_node_cost_batchnorm_nothing_much(tmp_path):
     assert simulated(document | {"training": {"epochs": 4}}, tmp_path)["test_accuracy"] > 0.97
 
 
-@pytest.mark.parametrize(("offset", "scale"), [(3e5, 1e4), (0, 1e-6)])
+def absolute_error(output, target):
+    return (output.flatten() - target).abs().mean()
+
+
+@pytest.mark.parametrize(
+    ("offset", "scale", "loss"), [(3e5, 1e4, None), (0, 1e-6, None), (3e5, 1e4, absolute_error)]
+)
 def test_targets_far_from_unit_scale_are_fitted_and_the_model_answers_in_them(
-    tmp_path, offset, scale
+    tmp_path, offset, scale, loss
 ):
     def rows(count):
         inputs = torch.randn(count, 4)
@@ -108,7 +114,7 @@ def test_targets_far_from_unit_scale_are_fitted_and_the_model_answers_in_them(
     torch.manual_seed(0)
     data = [TensorDataset(*rows(1000)) for _ in range(2)]
     document = ring(2, training={"epochs": 15})
-    simulated(document, tmp_path, lambda index: Given(build(), given_source(data[index])))
+    simulated(document, tmp_path, lambda index: Given(build(), given_source(data[index]), loss))
     model, (inputs, targets) = build(), rows(1000)
     model.load_state_dict(load_file(tmp_path / "n0" / "model.safetensors"))
     assert (model(inputs).flatten() - targets).square().mean().sqrt() < 0.1 * scale

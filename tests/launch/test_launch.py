@@ -55,7 +55,9 @@ def alive(family):
 
 def node_process(family, peer):
     metrics_file = f"{peer}/metrics.jsonl"
-    return next(p for p in family if any(f.path.endswith(metrics_file) for f in p.open_files()))
+    return next(
+        p for p in alive(family) if any(f.path.endswith(metrics_file) for f in p.open_files())
+    )
 
 
 def test_the_demo_reaches_97_percent_and_every_node_stops_by_its_own_rule(tmp_path):

@@ -15,7 +15,7 @@ from dasgd_node.transport.group import Group
 from dasgd_node.transport.mesh import Mesh
 from tests import problems
 from tests.faults import QUICK, Network
-from tests.harness import over_grpc, ring, simulated, summary
+from tests.harness import metrics, over_grpc, ring, simulated, summary
 
 
 @pytest.fixture
@@ -81,6 +81,16 @@ def test_auto_backs_off_from_a_gradient_that_is_not_finite_and_recovers(tmp_path
     assert summary(tmp_path / "hit" / "n0")["backoffs"] == 1
     assert result["test_loss"] < 1.1 * clean["test_loss"]
     assert all(sent)
+
+
+@pytest.mark.parametrize("call", range(96, 99))
+def test_one_bad_gradient_at_the_very_end_does_not_lose_the_run(tmp_path, call):
+    # Line 1 and 33 probes make call 98 the last iteration's.
+    document = ring(3, **problems.line(batch_size=8, iterations=65, l2=0))
+    simulated(document, tmp_path, with_loss(lambda number: number == call))
+    losses = [row["loss"] for row in metrics(tmp_path / "n1")]
+    assert None in losses[-6:]
+    assert (tmp_path / "n1" / "model.safetensors").exists()
 
 
 def test_auto_never_saves_a_run_that_keeps_diverging(tmp_path):

@@ -1,4 +1,5 @@
 import os
+import shutil
 import subprocess
 import threading
 
@@ -6,7 +7,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save
 
-from dasgd_node.errors import Interrupted, StorageError
+from dasgd_node.errors import InputError, Interrupted, StorageError
 from dasgd_node.node import record
 from tests import problems
 from tests.harness import metrics, ring, simulated, summary
@@ -110,6 +111,18 @@ def test_a_finished_run_is_never_overwritten(tmp_path):
     assert {path: path.read_bytes() for path in before} == before
 
 
+@pytest.mark.parametrize("finished", [True, False])
+def test_a_node_of_an_older_run_cannot_take_over_a_new_one(tmp_path, finished):
+    """Pitfall R8."""
+    document = noisy(count=3, iterations=9)
+    simulated(document, tmp_path) if finished else interrupt(document, tmp_path, 3)
+    for peer in ("n1", "n2"):
+        shutil.rmtree(tmp_path / peer)
+    with pytest.raises(InputError, match=r"n0: it holds an older run that most peers \(n1, n2\)"):
+        simulated(document, tmp_path)
+    assert not list(tmp_path.glob("n[12]/*.safetensors"))
+
+
 @pytest.fixture
 def small_disk(tmp_path):
     disk = tmp_path / "disk"
@@ -133,5 +146,7 @@ def test_a_full_disk_is_named_and_leaves_the_last_good_checkpoint(small_disk, tm
         simulated(document, small_disk, on_metrics=fill)
     (small_disk / "filler").unlink()
     assert simulated(document, small_disk)["iterations"] == 90
-    assert [row["iteration"] for row in metrics(small_disk / "n0")] == list(range(91))
+    # Iteration 10 has a row only if n0 ran it again, and not if it took it over from n1.
+    rows = [row["iteration"] for row in metrics(small_disk / "n0") if row["iteration"] != 10]
+    assert rows == [*range(10), *range(11, 91)]
     assert all(t.isfinite().all() for t in load_file(small_disk / "n0/model.safetensors").values())

@@ -3,9 +3,10 @@
 import pytest
 
 from dasgd_node.errors import NetworkError
+from dasgd_node.node.life import Node
 from tests import problems
 from tests.faults import QUICK, Network, play_schedule
-from tests.harness import ring, summary
+from tests.harness import ring, simulated, summary
 
 # Past the start, which needs every peer.
 UNDER_WAY = 600
@@ -71,7 +72,7 @@ def test_in_a_split_the_larger_part_finishes_and_the_smaller_saves_and_fails(tmp
         assert not (tmp_path / peer / "model.safetensors").exists()
 
     # Starting everyone again hands the finished model to the two that lack it.
-    assert not Network(line_ring(linger=5), tmp_path).run().errors
+    assert not Network(line_ring(linger=60), tmp_path).run().errors
     assert len({path.read_bytes() for path in tmp_path.glob("*/model.safetensors")}) == 1
     assert summary(tmp_path / "n0")["missing"] == ["n0", "n1"]
 
@@ -85,6 +86,33 @@ def test_a_smaller_part_merges_when_the_link_returns(tmp_path):
 def test_the_quorum_can_be_set(tmp_path):
     network = Network(line_ring(quorum=5, rejoin_timeout=0.3), tmp_path, SPLIT).run()
     assert len(network.errors) == 5
+
+    # With two devices gone for good, a lower quorum resumes the same run.
+    network = Network(line_ring(quorum=3), tmp_path, [(0, "kill", "n0"), (0, "kill", "n1")]).run()
+    assert network.distance_to_optimum("n3") < 1e-6
+    assert summary(tmp_path / "n3")["took_part"]["n0"]["iterations"] > 0
+
+
+def test_a_stop_request_after_some_nodes_have_stopped_ends_the_run_for_all(tmp_path):
+    nodes = []
+
+    def hurry_once_one_has_stopped(row):
+        if row["stepsize"] == 0:
+            nodes[0].hurry()
+
+    class Noted(Node):
+        def __init__(self, *arguments):
+            super().__init__(*arguments)
+            nodes.append(self)
+
+    data = {"name": "digits", "partition": "dirichlet"}
+    document = ring(data=data, training={"batch_size": "full", "l2": 0.01})
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("dasgd_node.launch.simulation.Node", Noted)
+        simulated(document, tmp_path, on_metrics=hurry_once_one_has_stopped)
+    told = [summary(tmp_path / f"n{index}") for index in range(5)]
+    assert {node["stop_reason"] for node in told} == {"converged", "stopped"}
+    assert len({node["iterations"] for node in told}) == 1
 
 
 def test_a_power_cut_of_all_nodes_at_different_iterations_resumes(tmp_path):

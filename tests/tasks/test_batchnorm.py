@@ -4,7 +4,8 @@ import pytest
 import torch
 from torch import nn
 
-from dasgd_node.tasks.batchnorm import NetworkNorms, batch_norms
+from dasgd_node.tasks.batchnorm import NetworkNorms
+from dasgd_node.tasks.running_statistics import batch_norms
 
 
 def model():
