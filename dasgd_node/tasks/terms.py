@@ -30,7 +30,7 @@ class Description(BaseModel):
     shape: list[int] | None
     outputs: int | None
     loss: str
-    # Whether the targets are real numbers, and for a regression how many a sample has and their scale.
+    # Whether the targets are real numbers, and a regression's count a sample and scale.
     real: bool = False
     target_values: int = 0
     target: Moments = Moments()

@@ -117,7 +117,8 @@ def test_targets_far_from_unit_scale_are_fitted_and_the_model_answers_in_them(
     simulated(document, tmp_path, lambda index: Given(build(), given_source(data[index]), loss))
     model, (inputs, targets) = build(), rows(1000)
     model.load_state_dict(load_file(tmp_path / "n0" / "model.safetensors"))
-    assert (model(inputs).flatten() - targets).square().mean().sqrt() < 0.1 * scale
+    errors = (model(inputs).flatten() - targets).abs()
+    assert (errors.mean() if loss else errors.square().mean().sqrt()) < 0.1 * scale
 
 
 def test_a_run_that_blows_up_backs_off_and_recovers(tmp_path, monkeypatch):
