@@ -18,4 +18,5 @@ model: {name: mnist-cnn}
 data: {name: mnist, path: data/mnist, partition: paper}
 # `name: paper` runs Algorithm 1 as printed.
 algorithm: {name: auto}
-training: {epochs: 10, batch_size: 128, seed: 42}
+# The paper takes batches of 128. Left out, the size is chosen from the data.
+training: {epochs: 10, seed: 42}

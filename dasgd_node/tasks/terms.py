@@ -17,7 +17,7 @@ from dasgd_node.topology.settings import LOSSES
 
 # The samples from which a regression target's scale is estimated.
 TARGET_SAMPLES = 2048
-BATCH_SIZES = (8, 128)
+BATCH_SIZES = (8, 64)
 ITERATIONS_AN_EPOCH = 32
 
 

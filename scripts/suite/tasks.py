@@ -1,7 +1,7 @@
 """The eight tasks, and how every method's data is shared out and its result scored.
 
 An optimiser's constants may be chosen on the development half only. A task's batch size is the
-largest power of two up to a 160th of its training set, kept within 8 to 128.
+largest power of two up to a 160th of its training set, kept within 8 to 64, as by default.
 """
 
 import math
