@@ -1,0 +1,29 @@
+"""Files that a release wrote, kept as they were. Every later release must open them."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+import yaml
+
+import dasgd_node
+from tests.harness import metrics, simulated
+
+RELEASED = sorted(path for path in Path(__file__).parent.iterdir() if path.name.isdigit())
+ROWS = [{"size": 9.5, "colour": "red"}, {"size": 0.5, "colour": "blue"}]
+
+
+@pytest.mark.parametrize("release", RELEASED, ids=lambda path: path.name)
+def test_an_interrupted_run_resumes(tmp_path, release):
+    out = shutil.copytree(release / "interrupted", tmp_path / "out")
+    before, ran = metrics(out / "a"), []
+    document = yaml.safe_load((release / "topology.yaml").read_text())
+    simulated(document, out, on_metrics=ran.append, folder=release)
+    assert ran[0]["iteration"] == before[-1]["iteration"] + 1
+    assert metrics(out / "a")[: len(before)] == before
+    assert dasgd_node.predict(out / "a", ROWS) == ["big", "small"]
+
+
+@pytest.mark.parametrize("release", RELEASED, ids=lambda path: path.name)
+def test_a_finished_run_predicts(release):
+    assert dasgd_node.predict(release / "finished", ROWS) == ["big", "small"]
