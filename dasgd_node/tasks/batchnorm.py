@@ -16,8 +16,10 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from dasgd_node.tasks.running_statistics import RunningStatistics
 
-# How fast the shifts follow, and the running statistics at their slowest.
-RATE = 0.1
+# How fast the shifts follow. Slower ones lag behind the features, and faster ones are noisy.
+SHIFT_RATE = 0.25
+# How fast the running statistics follow at their slowest, which is PyTorch's default.
+RUNNING_RATE = 0.1
 # The most that a node's scale may be taken to differ from the network's.
 MAX_SCALE_RATIO = 10.0
 
@@ -71,10 +73,10 @@ class NetworkNorms:
             if self.updates:
                 variance = variance - (mean - self.averages[1, 0]).square_()
             both = torch.stack([self._about(self.averages[0, 0]), network])
-            self.averages.lerp_(both, max(RATE, warming))
+            self.averages.lerp_(both, max(SHIFT_RATE, warming))
             self.refresh()
         self.updates += 1
-        rate = max(freshness * self._shifted, RATE, warming)
+        rate = max(freshness * self._shifted, RUNNING_RATE, warming)
         old_mean, old_variance = self._running.read()
         self._running.write(old_mean.lerp_(mean, rate), old_variance.lerp_(variance, rate))
         self._running.count_batch()
