@@ -147,7 +147,7 @@ def test_settling_makes_the_papers_stopping_rule_fire(tmp_path):
 
 
 def test_a_node_that_stops_early_relays_until_all_have_stopped(tmp_path):
-    """Pitfall R1. A large tau makes one node's rule fire long before the others'."""
+    """A large tau makes one node's rule fire long before the others'."""
     from dasgd_node.algorithm.settling import Stopping
 
     after_iteration, own_limit = Stopping.after_iteration, {}

@@ -85,7 +85,6 @@ def test_ctrl_c_saves_every_node_at_one_iteration_and_leaves_no_process(running,
 
 
 def test_memory_levels_off_and_a_killed_launcher_leaves_no_process(running, tmp_path):
-    """Pitfalls R9 and R8."""
     launcher, family = running
     node, sizes = node_process(family, "n0"), []
     for mark in (500, 3000):

@@ -1,4 +1,4 @@
-"""Pitfall R6, and peers that send what they should not."""
+"""Empty shards, values that are not finite, and peers that send what they should not."""
 
 import time
 
@@ -126,7 +126,6 @@ def test_a_peer_that_sends_bad_vectors_is_dropped_and_named(
 
 
 def test_a_slow_node_changes_nothing_and_its_inbox_stays_bounded(tmp_path, monkeypatch):
-    """Pitfall R3."""
     depths, receive = [], Mesh.receive
 
     def watched(mesh, connection, raw):

@@ -43,7 +43,7 @@ def trace(folder):
     ids=["auto", "paper", "full batch"],
 )
 def test_a_stopped_and_resumed_run_equals_an_unbroken_one_bit_for_bit(tmp_path, document):
-    """Pitfall R5. The second stop falls in the settling phase."""
+    """The second stop falls in the settling phase."""
     simulated(document, tmp_path / "unbroken")
     for stop in (17, 58):
         interrupt(document, tmp_path / "broken", stop)
@@ -113,7 +113,6 @@ def test_a_finished_run_is_never_overwritten(tmp_path):
 
 @pytest.mark.parametrize("finished", [True, False])
 def test_a_node_of_an_older_run_cannot_take_over_a_new_one(tmp_path, finished):
-    """Pitfall R8."""
     document = noisy(count=3, iterations=9)
     simulated(document, tmp_path) if finished else interrupt(document, tmp_path, 3)
     for peer in ("n1", "n2"):

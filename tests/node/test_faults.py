@@ -45,7 +45,6 @@ def test_a_node_that_returns_catches_up_and_counts_again(tmp_path, wiped):
 
 
 def test_training_goes_on_while_a_link_is_down_and_when_it_returns(tmp_path):
-    """Pitfall R2."""
     events = [(UNDER_WAY, "cut", "n0", "n1"), (1500, "heal", "n0", "n1")]
     network = Network(line_ring({"name": "paper", "mixing_rounds": 1}), tmp_path, events).run()
     told = summary(tmp_path / "n0")
@@ -59,7 +58,6 @@ SPLIT = [(UNDER_WAY, "cut", "n1", "n2"), (0, "cut", "n4", "n0")]
 
 
 def test_in_a_split_the_larger_part_finishes_and_the_smaller_saves_and_fails(tmp_path):
-    """Pitfall R7."""
     network = Network(line_ring(rejoin_timeout=0.5), tmp_path, SPLIT).run()
     assert summary(tmp_path / "n3")["missing"] == ["n0", "n1"]
     assert network.distance_to_optimum("n3") < 1e-6

@@ -55,7 +55,6 @@ def test_a_node_back_with_an_empty_disk_brings_the_full_optimum(devices, tmp_pat
 
 
 def test_a_frozen_peer_is_noticed_a_busy_one_is_not_and_ctrl_c_works(devices, tmp_path):
-    """Pitfalls N6 and N7."""
     nodes, brake = braked(devices, tmp_path, peer_timeout=3)
     brake.write_text("4")
     reached = iteration(nodes.out / "n0")
@@ -78,7 +77,6 @@ def test_a_frozen_peer_is_noticed_a_busy_one_is_not_and_ctrl_c_works(devices, tm
 
 
 def test_nodes_start_in_any_order_say_whom_they_await_and_give_up_in_time(devices, tmp_path):
-    """Pitfall N4."""
     nodes = devices(ring(2, **problems.line(iterations=5)))
     (tmp_path / "hasty").mkdir()
     hasty = nodes.document | {"network": {"start_timeout": 1, "certs": "../certs"}}

@@ -29,7 +29,7 @@ def train(out, build, algorithm="auto", count=3, data=None, **training):
 
 @pytest.mark.parametrize("algorithm", ["auto", "paper", {"name": "paper", "mixing_rounds": 1}])
 def test_batchnorm_ends_with_the_networks_statistics_updated_once_an_iteration(tmp_path, algorithm):
-    """Pitfalls M1 and M2. The peers' inputs lie apart, so their variances would not average."""
+    """The peers' inputs lie apart, so their variances would not average."""
 
     def data(index):
         inputs = torch.randn(2000, 4) * torch.tensor([1, 1, 0, 0.01]) + 5 * index
@@ -65,7 +65,7 @@ class Odd(nn.Module):
 
 
 def test_frozen_tied_and_unused_parameters_work_and_only_trained_ones_travel(tmp_path):
-    """Pitfall M3. Every peer draws its own frozen weights, and must end with the first's."""
+    """Every peer draws its own frozen weights, and must end with the first's."""
     saved = train(tmp_path, Odd, iterations=40)
     torch.manual_seed(0)
     initial = Odd().state_dict()
@@ -94,7 +94,6 @@ class Mixed(nn.Module):
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float64])
 def test_tensors_come_back_exact_and_at_their_own_width(tmp_path, dtype):
-    """Pitfall M4."""
     saved = train(tmp_path, lambda: Mixed(dtype))
     torch.manual_seed(0)
     for name, tensor in Mixed(dtype).state_dict().items():
@@ -103,7 +102,6 @@ def test_tensors_come_back_exact_and_at_their_own_width(tmp_path, dtype):
 
 
 def test_both_gradients_of_an_iteration_see_the_same_masks_and_crops(tmp_path):
-    """Pitfall M6."""
     seen = []
 
     class Jittered(Dataset):

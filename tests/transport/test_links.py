@@ -41,12 +41,10 @@ def link_state(pair, peer, other):
 
 
 def test_a_vector_many_times_the_message_cap_arrives_whole(pair):
-    """Pitfall N1."""
     pair().swap(45_000_001)
 
 
 def test_a_second_node_on_a_port_fails_and_names_it(pair):
-    """Pitfall N2."""
     ends = pair()
     ends.start("n0")
     with pytest.raises(InputError, match=f"{ends.port}.*already running"):
@@ -54,7 +52,6 @@ def test_a_second_node_on_a_port_fails_and_names_it(pair):
 
 
 def test_peers_are_dialled_directly_whatever_proxy_is_set(pair, monkeypatch):
-    """Pitfall N3."""
     with socket.create_server(("127.0.0.1", 0)) as proxy:
         for name in ("http_proxy", "https_proxy", "grpc_proxy"):
             monkeypatch.setenv(name, f"http://127.0.0.1:{proxy.getsockname()[1]}")
@@ -67,7 +64,7 @@ def test_peers_are_dialled_directly_whatever_proxy_is_set(pair, monkeypatch):
 
 
 def test_an_idle_link_stays_up(pair):
-    """Pitfall N5. Heartbeats come ten to a timeout."""
+    """Heartbeats come ten to a timeout."""
     ends = pair(peer_timeout=2)
     groups = ends.groups()
     time.sleep(4)
@@ -75,7 +72,7 @@ def test_an_idle_link_stays_up(pair):
 
 
 def test_vanishing_packets_are_noticed_and_the_link_returns(pair):
-    """Pitfalls N6 and R4: the vector that the loss cuts short is never delivered."""
+    """The vector that the loss cuts short is never delivered."""
     ends = pair(bytes_a_second=4e6, peer_timeout=1.5)
     groups = ends.groups()
     with ThreadPoolExecutor(1) as pool:
@@ -89,12 +86,12 @@ def test_vanishing_packets_are_noticed_and_the_link_returns(pair):
 
 
 def test_a_transfer_that_outlasts_the_timeout_is_not_a_death(pair):
-    """Pitfall N7. The relay makes this take at least twice the timeout."""
+    """The relay makes this take at least twice the timeout."""
     pair(bytes_a_second=2e6, peer_timeout=2).swap(8_000_000)
 
 
 def test_retries_never_back_off_past_a_second(pair, monkeypatch):
-    """Pitfall N8. The dialler's pauses are recorded and skipped until they add up to a minute."""
+    """The dialler's pauses are recorded and skipped until they add up to a minute."""
     pauses, run = [], Dialler.run
 
     def hurried(dialler):
@@ -124,7 +121,6 @@ def test_a_node_whose_own_work_hangs_withdraws(pair):
     [
         (Handshake("n1", {"algorithm.beta": "1.2"}, {}), "algorithm.beta differs: 1.3 at n0, 1.2"),
         (Handshake("n1", {"algorithm.beta": "1.3"}, {"w": "(3,)"}), "model shape of w differs"),
-        # Pitfall R8.
         (Handshake("n1", {"algorithm.beta": "1.3"}, {}, run="older"), "different runs"),
     ],
 )
@@ -179,7 +175,6 @@ def test_the_standard_health_service_answers(pair, tmp_path):
 
 
 def test_the_oldest_allowed_grpc_and_protobuf_exchange_with_the_installed_ones(devices):
-    """Pitfall N12."""
     oldest = ROOT / ".venv" / "oldest"
     if not oldest.exists():
         pytest.skip("scripts/generate installs the oldest toolchain")
