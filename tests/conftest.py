@@ -25,3 +25,5 @@ def devices(tmp_path):
     yield make
     for network in made:
         network.close()
+        for peer in network.processes:
+            print(f"--- {peer}\n{network.log(peer)}")

@@ -164,5 +164,3 @@ class Devices:
         for process in self._started:
             process.kill()
             process.wait()
-        for peer in self.processes:
-            print(f"--- {peer}\n{self.log(peer)}")

@@ -193,7 +193,9 @@ class Node:
             if back := [peer for peer in group.members if peer not in before.members]:
                 self._say("%s joined again", ", ".join(back))
             for peer in sorted(before.edge_weights.keys() - group.edge_weights.keys() - lost):
-                self._say("the link to %s is down (%s)", peer, self._mesh.links()[peer], warn=True)
+                # "up" means that it was made anew, and the other end has not yet said so.
+                if (why := self._mesh.links()[peer]) != "up":
+                    self._say("the link to %s is down (%s)", peer, why, warn=True)
 
     def _build(self, terms: Terms) -> Replica:
         self.replica = Replica(self._topology, terms, self._task.learner(terms), self._store.own)
