@@ -1,0 +1,1 @@
+"""`dasgd deploy`: one folder a device, with only what that device may hold."""

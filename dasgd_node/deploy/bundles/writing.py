@@ -1,0 +1,101 @@
+"""Writing all bundles, or none."""
+
+import copy
+import shutil
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from dasgd_node.deploy.bundles import compose, kubernetes, systemd
+from dasgd_node.deploy.bundles.addresses import place_peers
+from dasgd_node.deploy.bundles.bundle import CERTS, RUNS, TASK, TOPOLOGY, Bundle, Options
+from dasgd_node.deploy.bundles.contents import MARKER, Contents
+from dasgd_node.deploy.bundles.documents import as_yaml
+from dasgd_node.deploy.files import read_chain, write_chain, write_private
+from dasgd_node.errors import InputError
+from dasgd_node.node.folder import storing
+from dasgd_node.topology.model import GIVEN
+from dasgd_node.topology.peers import Peer
+from dasgd_node.topology.schema import Topology
+from dasgd_node.transport.tls import Identity, fault
+
+KINDS = {"systemd": systemd, "compose": compose, "kubernetes": kubernetes}
+# Beside the bundles: the topology with the addresses that they use, for `status` and `stop`.
+OPERATOR_TOPOLOGY = "operator.yaml"
+
+
+def write_bundles(topology: Topology, kind: str, out: Path, options: Options) -> list[str]:
+    """Make `out`, with a folder a peer. Returns what the user must know."""
+    if GIVEN in (topology.model.name, *(topology.data_of(peer).name for peer in topology.peers)):
+        raise InputError(f"`{GIVEN}` is for the Python API; name a factory, which a bundle can hold")
+    with storing(out):
+        # An older bundle may have been run in place, and hold a model or a device's only key.
+        if out.exists() and any(out.iterdir()):
+            raise InputError(f"{out} is not empty; remove it, or choose another --out")
+        out.absolute().parent.mkdir(parents=True, exist_ok=True)
+        draft = Path(tempfile.mkdtemp(prefix=".bundles-", dir=out.absolute().parent))
+        try:
+            (draft / MARKER).touch()
+            (draft / ".gitignore").write_text("*\n")
+            notes = list(_fill(draft, topology, kind, options))
+            draft.replace(out)
+        finally:
+            shutil.rmtree(draft, ignore_errors=True)
+    return notes
+
+
+def _fill(out: Path, topology: Topology, kind: str, options: Options) -> Iterator[str]:
+    common = topology.model_dump(mode="json", exclude_unset=True)
+    certs = topology.resolve(topology.network.certs)
+    if note := place_peers(common["peers"], in_pods=kind == "kubernetes"):
+        (out / OPERATOR_TOPOLOGY).write_text(as_yaml(_with_certs(common, str(certs))))
+        yield f"{note} Give `dasgd status` and `stop` the {OPERATOR_TOPOLOGY} beside the bundles."
+    contents = Contents(topology, options.include)
+    concerned: dict[str, list[str]] = {}
+    for index, peer in enumerate(topology.peers):
+        folder, document = out / peer.id, _with_certs(common, f"../{CERTS}")
+        folder.mkdir(mode=0o700)
+        (folder / RUNS).mkdir()
+        has_key = _pack_identity(certs, peer.id, folder / CERTS)
+        packed = contents.pack(peer, folder / TASK, document)
+        if not has_key:
+            packed.notes.append(f"its key is not here; put it at {CERTS}/{peer.id}.key")
+        (folder / TASK / TOPOLOGY).write_text(as_yaml(document))
+        placed = Peer.model_validate(document["peers"][index])
+        bundle = Bundle(
+            folder, peer, placed, index, options, has_key, packed.on_device, packed.holds_data
+        )
+        for name, text in KINDS[kind].files(bundle).items():
+            (folder / name).parent.mkdir(exist_ok=True)
+            write_private(folder / name, text.encode())
+        (folder / "README.txt").write_text(_readme(bundle, packed.notes, KINDS[kind].steps(bundle)))
+        for note in packed.notes:
+            concerned.setdefault(note, []).append(peer.id)
+    yield from (f"{', '.join(peers)}: {note}" for note, peers in concerned.items())
+
+
+def _with_certs(document: dict[str, Any], certs: str) -> dict[str, Any]:
+    document = copy.deepcopy(document)
+    document.setdefault("network", {})["certs"] = certs
+    return document
+
+
+def _pack_identity(certs: Path, peer_id: str, target: Path) -> bool:
+    """False if the key is not here, because it was made on the device."""
+    authorities, chain = read_chain(certs / "ca.crt"), read_chain(certs / f"{peer_id}.crt")
+    if why := fault(chain[0], peer_id, authorities):
+        raise InputError(f"cannot use {certs / peer_id}.crt: {why}")
+    target.mkdir(mode=0o700)
+    write_chain(target / "ca.crt", authorities)
+    write_chain(target / f"{peer_id}.crt", chain)
+    if has_key := (certs / f"{peer_id}.key").exists():
+        write_private(target / f"{peer_id}.key", Identity.load(certs, peer_id).key)
+    return has_key
+
+
+def _readme(bundle: Bundle, notes: list[str], steps: dict[str, list[str]]) -> str:
+    parts = [f"The bundle of {bundle.peer.id}. Give it to that device alone."]
+    parts += [f"Note: {note}." for note in notes]
+    parts += ["\n    ".join([f"{title}:", *commands]) for title, commands in steps.items()]
+    return "\n\n".join(parts) + "\n"
