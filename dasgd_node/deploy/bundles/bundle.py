@@ -71,7 +71,15 @@ class Bundle:
     def command(self, *more: str) -> list[str]:
         """To be run in `TASK`."""
         metrics = [f"--metrics={self.options.metrics}"] if self.options.metrics else []
-        return ["dasgd", "node", TOPOLOGY, f"--id={self.peer.id}", f"--out=../{RUNS}", *metrics, *more]
+        return [
+            "dasgd",
+            "node",
+            TOPOLOGY,
+            f"--id={self.peer.id}",
+            f"--out=../{RUNS}",
+            *metrics,
+            *more,
+        ]
 
     @property
     def preflight(self) -> str:

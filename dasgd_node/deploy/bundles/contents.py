@@ -90,7 +90,9 @@ class Contents:
         for module in {module_of(r) for r in (*named, training.metric) if r and ":" in r}:
             files |= (found := local_modules([module], topology.folder))
             if not found:
-                packed.notes.append(f"{module} is not beside the topology; install it on the device")
+                packed.notes.append(
+                    f"{module} is not beside the topology; install it on the device"
+                )
         return files
 
     def _pack_included(self, typed: str, peer: Peer, task: Path) -> None:

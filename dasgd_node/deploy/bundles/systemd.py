@@ -82,7 +82,10 @@ def steps(bundle: Bundle) -> dict[str, list[str]]:
             f"sudo mkdir -p {home} && sudo cp -rT . {home} && sudo chown -R dasgd: {home}",
             f"sudo install -m 644 {name}.service /etc/systemd/system/",
         ],
-        "Check, at the same time as the neighbours": [f"{as_service} \\", f"    {bundle.preflight}"],
+        "Check, at the same time as the neighbours": [
+            f"{as_service} \\",
+            f"    {bundle.preflight}",
+        ],
         "Start and follow": [
             f"sudo systemctl daemon-reload && sudo systemctl enable --now {name}",
             f"sudo journalctl -fu {name}",

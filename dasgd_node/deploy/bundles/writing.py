@@ -28,7 +28,9 @@ OPERATOR_TOPOLOGY = "operator.yaml"
 def write_bundles(topology: Topology, kind: str, out: Path, options: Options) -> list[str]:
     """Make `out`, with a folder a peer. Returns what the user must know."""
     if GIVEN in (topology.model.name, *(topology.data_of(peer).name for peer in topology.peers)):
-        raise InputError(f"`{GIVEN}` is for the Python API; name a factory, which a bundle can hold")
+        raise InputError(
+            f"`{GIVEN}` is for the Python API; name a factory, which a bundle can hold"
+        )
     with storing(out):
         # An older bundle may have been run in place, and hold a model or a device's only key.
         if out.exists() and any(out.iterdir()):
