@@ -12,6 +12,8 @@ TOPOLOGY = {
     "edges": [{"between": [_PEERS[i - 1], _PEERS[i]], "weight": 0.3} for i in range(5)],
     "model": "cnn",
     "data": {"name": "digits", "partition": "paper"},
+    # Fewer, larger steps than the default, since five nodes may be sharing two cores.
+    "training": {"batch_size": 32},
 }
 
 
