@@ -63,7 +63,6 @@ class Mesh:
         self.me, self.declared, self.leaving = me, declared, leaving
         self.parcel_limit = MAX_NOTES_BYTES
         self.bytes_sent = 0
-        self.seconds_waited = 0.0
         self._busy_timeout = busy_timeout
         self._changed = threading.Condition(lock)
         self._roster = Roster(me, declared)
@@ -170,7 +169,6 @@ class Mesh:
                 late = next((c for c in partners if not c.inbox), None)
                 waited = self._active - began
                 if late is None:
-                    self.seconds_waited += waited
                     return {c.peer: c.inbox.popleft() for c in partners}
                 if waited > PARTING_SECONDS and self.leaving():
                     break
