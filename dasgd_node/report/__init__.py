@@ -1,0 +1,1 @@
+"""What happened in a run or a comparison, in words and pictures. Nothing here imports torch."""
