@@ -1,1 +1,1 @@
-"""Algorithm 1 and its presets, over flat vectors. Knows neither models nor sockets."""
+"""Algorithm 1 and the other methods, over flat vectors. Knows neither models nor sockets."""

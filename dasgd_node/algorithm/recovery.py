@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from dasgd_node.algorithm.presets import Paper
+from dasgd_node.algorithm.method import Method
 from dasgd_node.algorithm.state import Progress, State
 
 MAX_BACKOFFS = 6
@@ -35,10 +35,10 @@ def mark_good(state: State, scores: Mapping[str, float]) -> None:
         state.shared["anchor"], progress.anchored_at = state.x, progress.iteration
 
 
-def back_off(state: State, preset: Paper, can_step: bool) -> bool:
+def back_off(state: State, method: Method, can_step: bool) -> bool:
     """Return to the last good point under a lower ceiling. False if nothing is left to try."""
     progress = state.progress
-    if not preset.adaptive or progress.backoffs >= MAX_BACKOFFS:
+    if not method.adaptive or progress.backoffs >= MAX_BACKOFFS:
         return False
     if not can_step and not progress.anchored_at:
         return False
@@ -46,11 +46,11 @@ def back_off(state: State, preset: Paper, can_step: bool) -> bool:
         progress.stopped_at = progress.reason = None
     state.shared["x"] = state.shared["anchor"]
     # The stepsize may itself have collapsed on the way out, so the last ceiling is the guide.
-    reached = progress.ceiling or max(progress.stepsize, preset.settings.initial_stepsize)
+    reached = progress.ceiling or max(progress.stepsize, method.settings.initial_stepsize)
     progress.stepsize = progress.ceiling = BACKOFF * reached
     if progress.settle_from is None:
-        progress.stepsize = min(progress.stepsize, preset.settings.initial_stepsize)
+        progress.stepsize = min(progress.stepsize, method.settings.initial_stepsize)
     progress.backoffs += 1
     progress.best_at, progress.troubled = progress.iteration, False
-    preset.forget(state)
+    method.forget(state)
     return True

@@ -6,7 +6,8 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from dasgd_node.algorithm.presets import choose_preset
+from dasgd_node.algorithm.catalogue import choose_method
+from dasgd_node.algorithm.method import Problem
 from dasgd_node.algorithm.settling import Stopping
 from dasgd_node.node.record import Header, Ledger, Own, Record
 from dasgd_node.tasks.learner import Learner
@@ -28,8 +29,8 @@ class Replica:
         self.learner, self.own = learner, own
         self.ledger = Ledger(terms=terms)
         training, exact = topology.training, terms.batch_size is None
-        self.preset = choose_preset(topology.algorithm, exact, learner.flat, terms.epoch)
-        self.state = self.preset.initial(learner.flat.read())
+        self.method = choose_method(Problem(topology.algorithm, exact, learner.flat, terms.epoch))
+        self.state = self.method.initial(learner.flat.read())
         budgets = [
             training.iterations,
             training.epochs and math.ceil(training.epochs * terms.epoch),

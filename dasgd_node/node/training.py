@@ -7,7 +7,7 @@ from concurrent.futures import Executor
 from dataclasses import dataclass
 from typing import Any
 
-from dasgd_node.algorithm import loop, recovery
+from dasgd_node.algorithm import recovery
 from dasgd_node.algorithm.mixing import Mixer
 from dasgd_node.algorithm.settling import current_stepsize
 from dasgd_node.errors import DivergedError
@@ -41,11 +41,11 @@ class Training:
     def __init__(self, group: Group, replica: Replica, hooks: Hooks, executor: Executor | None):
         self._group, self._replica, self._hooks = group, replica, hooks
         self._state, self._learner = replica.state, replica.learner
-        settings, samples = replica.preset.settings, replica.ledger.terms.samples
+        settings, samples = replica.method.settings, replica.ledger.terms.samples
         self._mixer = Mixer(group, training_plan(group.weights, settings), executor)
         batch = replica.ledger.terms.batch_size or TRUSTED_BATCH
         self._batch_trust = min(1.0, batch * len(group.members) / TRUSTED_BATCH)
-        if settings.name == "auto":
+        if replica.method.pools:
             present = sum(samples[member] for member in group.members)
             self._learner.weight = len(group.members) * samples[group.me] / present
 
@@ -69,14 +69,14 @@ class Training:
             if votes & CHECKPOINT:
                 self._hooks.checkpoint(group)
         # `auto` has taken no step on such a gradient, and its final scores decide.
-        if not replica.preset.adaptive and (troubled := self._troubled_members()):
+        if not replica.method.adaptive and (troubled := self._troubled_members()):
             raise DivergedError(f"the last gradient at {', '.join(troubled)} was not finite")
 
     def _restart_trackers(self) -> None:
         replica, ledger, progress = self._replica, self._replica.ledger, self._state.progress
         loss = self._begin()
         if ledger.members != self._group.members:
-            replica.stopping.reopen(progress, replica.preset.settings.initial_stepsize)
+            replica.stopping.reopen(progress, replica.method.settings.initial_stepsize)
             ledger.took_part_before = ledger.took_part(progress.iteration)
             ledger.members, ledger.since = self._group.members, progress.iteration
         if not progress.first_losses:
@@ -85,7 +85,7 @@ class Training:
     def _begin(self) -> float | None:
         replica = self._replica
         self._release_held_out()
-        loss = loop.begin(self._state, replica.preset, self._learner, self._mixer)
+        loss = replica.method.begin(self._state, self._learner, self._mixer)
         replica.own.tracking = True
         replica.commit(self._group.view)
         return loss
@@ -94,7 +94,7 @@ class Training:
         replica, state = self._replica, self._state
         self._release_held_out()
         stepsize = current_stepsize(state.progress)
-        step = loop.iterate(state, replica.preset, self._learner, self._mixer)
+        step = replica.method.iterate(state, self._learner, self._mixer)
         # Old statistics mislead while the model moves fast, and steady it once it has slowed.
         pace = current_stepsize(state.progress) / (state.progress.stepsize or 1)
         self._learner.norms.absorb(step.statistics, math.sqrt(pace) * self._batch_trust)
@@ -116,7 +116,7 @@ class Training:
         scores, broken = combine(self._group, mark(replica, loss))
         if broken:
             self._back_off(f"the loss at {', '.join(broken)} was not finite")
-        elif replica.preset.adaptive and recovery.has_blown_up(progress, scores):
+        elif replica.method.adaptive and recovery.has_blown_up(progress, scores):
             self._back_off(f"the loss rose to {scores['train_loss']:.3g}")
         else:
             recovery.mark_good(self._state, scores)
@@ -136,7 +136,7 @@ class Training:
     def _back_off(self, cause: str) -> None:
         replica, progress = self._replica, self._state.progress
         can_step = replica.stopping.has_steps_left(progress)
-        if not (progress.first_losses and recovery.back_off(self._state, replica.preset, can_step)):
+        if not (progress.first_losses and recovery.back_off(self._state, replica.method, can_step)):
             raise DivergedError(
                 f"training diverged at iteration {progress.iteration}: {cause}. "
                 "Check the model and the loss for a division by zero, and the inputs' scale"

@@ -12,7 +12,7 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 from dasgd_node.algorithm.direction import looks_trained, orthogonalised
-from dasgd_node.algorithm.presets import Auto
+from dasgd_node.algorithm.auto import Auto
 from dasgd_node.algorithm.stepsize import next_stepsize
 from dasgd_node.tasks.data.catalogue import given_source
 from dasgd_node.tasks.task import Given

@@ -1,0 +1,57 @@
+"""The choices in which `auto` departs from `paper`. The loop is the same."""
+
+from torch import Tensor
+
+from dasgd_node.algorithm.direction import Direction
+from dasgd_node.algorithm.loop import Paper
+from dasgd_node.algorithm.method import Problem
+from dasgd_node.algorithm.mixing import norm
+from dasgd_node.algorithm.state import Progress, State
+from dasgd_node.topology.rounds import PROBE_EVERY
+
+CEILING = 0.01
+PROBE_FIRST = 40
+
+
+class AutoExact(Paper):
+    """`auto` with exact gradients: there is no noise to filter, so it steps along y1."""
+
+    adaptive = pools = True
+
+    def initial(self, x: Tensor) -> State:
+        state = super().initial(x)
+        state.shared["anchor"] = x
+        return state
+
+    def ratio(self, eta: float, x: Tensor, x_old: Tensor, y1: Tensor, y2: Tensor) -> float | None:
+        """How much one step changed the gradient, which is eta * L for any direction."""
+        before = norm(y2)
+        return norm(y1 - y2) / before if before else None
+
+
+class Auto(AutoExact):
+    """`auto` with minibatches."""
+
+    def __init__(self, problem: Problem) -> None:
+        super().__init__(problem)
+        self._direction = Direction(problem.layout, problem.epoch, CEILING)
+
+    def initial(self, x: Tensor) -> State:
+        state = super().initial(x)
+        state.progress.ceiling = CEILING
+        state.progress.stepsize = min(state.progress.stepsize, CEILING)
+        self._direction.start(state)
+        return state
+
+    def forget(self, state: State) -> None:
+        self._direction.forget(state)
+
+    def observe(self, state: State) -> None:
+        self._direction.observe(state)
+
+    def direction(self, state: State) -> Tensor:
+        return self._direction(state)
+
+    def probes(self, progress: Progress) -> bool:
+        due = progress.age <= PROBE_FIRST or progress.iteration % PROBE_EVERY == 0
+        return due and super().probes(progress)
