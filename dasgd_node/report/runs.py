@@ -1,0 +1,122 @@
+"""A run, put together from as many of its nodes' folders as are at hand."""
+
+import re
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from dasgd_node.errors import InputError
+from dasgd_node.node.folder import METRICS
+from dasgd_node.report.files import Array, Start, read_json
+from dasgd_node.report.nodes import Node, find_node_folders, load_node
+
+SCORES = ("test_accuracy", "test_metric", "test_loss")
+
+
+@dataclass(frozen=True)
+class Run:
+    """`weights` and `settings` are empty for a folder of an older release."""
+
+    nodes: list[Node]
+    weights: dict[str, dict[str, float]]
+    settings: dict[str, Any]
+
+    @cached_property
+    def furthest(self) -> Node:
+        """The node that knows most about how the run went."""
+        return max(self.nodes, key=lambda n: (n.finished, n.iterations, n.summary is not None))
+
+    @cached_property
+    def peers(self) -> list[str]:
+        """The ids of the whole network, also those whose folders are not at hand."""
+        summary = self.furthest.summary
+        known = self.weights or (summary.took_part if summary else self.furthest.saved.peers)
+        return list(dict.fromkeys([*known, *(node.id for node in self.nodes)]))
+
+    @property
+    def finished(self) -> bool:
+        return self.furthest.finished
+
+    @property
+    def state(self) -> str:
+        """The stop reason, or "unfinished" for a run that goes on or was killed."""
+        return summary.stop_reason if (summary := self.furthest.summary) else "unfinished"
+
+    @property
+    def scores(self) -> dict[str, float]:
+        """The network's final scores, or else its latest, the most telling first."""
+        return {key: value for key in SCORES if (value := self.furthest.last(key)) is not None}
+
+    @property
+    def epochs(self) -> float:
+        return self.furthest.last("epochs") or self.furthest.last("epoch") or 0
+
+    @property
+    def seconds(self) -> float:
+        return max(node.last("seconds") or 0 for node in self.nodes)
+
+    @property
+    def bytes_sent(self) -> float:
+        return sum(node.last("bytes_sent") or 0 for node in self.nodes)
+
+    @property
+    def settled_from(self) -> int | None:
+        """The iteration at which settling began, if the run got that far."""
+        node = self.furthest
+        start = (node.summary or node.saved).settled_from
+        return start if start is not None and start <= node.iterations else None
+
+    def curve(self, key: str, against: str = "epoch") -> tuple[Array, Array]:
+        """For each iteration, the mean of a key of metrics.jsonl over the nodes that have it."""
+        rows = np.hstack(
+            [
+                [node.columns[name] for name in ("iteration", against, key)]
+                for node in self.nodes
+                if {against, key} <= node.columns.keys()
+            ]
+            or [np.empty((3, 0))]
+        )
+        iterations, x, y = rows[:, ~np.isnan(rows).any(axis=0)]
+        _, group, count = np.unique(iterations, return_inverse=True, return_counts=True)
+        return np.bincount(group, x) / count, np.bincount(group, y) / count
+
+
+def load_run(*folders: Path) -> Run:
+    """Read the node folders in or under `folders`. Raises InputError unless they are of one run."""
+    for folder in folders:
+        if not folder.is_dir():
+            raise InputError(f"{folder} is not a folder; name the --out folder of a run")
+    nodes: dict[str, Node] = {}
+    # The first folder to state each fact about the run, and what it stated.
+    stated: dict[str, tuple[Path, Any]] = {}
+    for folder in find_node_folders(folders):
+        start = read_json(folder / "run.json", Start) or Start()
+        node = load_node(folder, start.id)
+        for name, fact in {
+            "settings": start.settings,
+            "graphs": start.weights,
+            "run ids": node.run,
+        }.items():
+            if fact and stated.setdefault(name, (folder, fact))[1] != fact:
+                raise InputError(
+                    f"{stated[name][0]} and {folder} are of different runs (their {name} differ); "
+                    "report on one run at a time"
+                )
+        if (twin := nodes.setdefault(node.id, node)) is not node:
+            raise InputError(
+                f"{twin.folder} and {folder} are both folders of {node.id}; leave one of them out"
+            )
+    if not nodes:
+        where = ", ".join(map(str, folders))
+        raise InputError(f"no run in {where}: no folder there holds a {METRICS}")
+    facts = {name: fact for name, (_, fact) in stated.items()}
+    ordered = [nodes[peer] for peer in sorted(nodes, key=_counting_order)]
+    return Run(ordered, facts.get("graphs", {}), facts.get("settings", {}))
+
+
+def _counting_order(peer: str) -> str:
+    """n2 before n10."""
+    return re.sub(r"\d+", lambda digits: digits[0].zfill(40), peer)
