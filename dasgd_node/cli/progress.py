@@ -11,33 +11,11 @@ from rich.live import Live
 from rich.progress_bar import ProgressBar
 from rich.table import Table
 
+from dasgd_node.report.wording import ENDINGS, score, size
 from dasgd_node.transport import node_pb2 as pb
 
 LINE_SECONDS = 5.0
 MAX_ROWS = 20
-_ENDINGS = {
-    "converged": "converged",
-    "budget": "used its budget",
-    "stopped": "stopped on request",
-    "stalled": "stopped making progress",
-}
-
-
-def size(count: float) -> str:
-    """Bytes for people."""
-    for unit in ("B", "kB", "MB", "GB"):
-        if count < 999.5:
-            return f"{count:.3g} {unit}"
-        count /= 1000
-    return f"{count:.3g} TB"
-
-
-def score(scores: Mapping[str, Any]) -> str:
-    """The most telling of the network's scores."""
-    if (accuracy := scores.get("test_accuracy")) is not None:
-        return f"test accuracy {accuracy:.2%}"
-    name = next((name for name in ("test_metric", "test_loss") if name in scores), None)
-    return f"{name.replace('_', ' ')} {scores[name]:.4g}" if name else ""
 
 
 def cells(status: pb.StatusReply) -> dict[str, str]:
@@ -97,7 +75,7 @@ def showing_progress() -> Iterator[Callable[[Sequence[pb.StatusReply]], None]]:
 def print_outcome(summary: Mapping[str, Any], model: Path) -> None:
     """The last lines of a run that succeeded."""
     ending = (
-        f"The run {_ENDINGS[summary['stop_reason']]} after {summary['iterations']} iterations "
+        f"The run {ENDINGS[summary['stop_reason']]} after {summary['iterations']} iterations "
         f"({summary['epochs']:g} epochs) and {summary['seconds']:.1f} s"
     )
     print(": ".join(filter(None, [ending, score(summary)])) + ".")

@@ -8,8 +8,9 @@ from rich.console import Group
 from rich.table import Table
 from rich.text import Text
 
-from dasgd_node.cli.progress import cells, score
+from dasgd_node.cli.progress import cells
 from dasgd_node.cli.text import printable
+from dasgd_node.report.wording import score
 from dasgd_node.transport import node_pb2 as pb
 
 # By peer, its status or why there is none.

@@ -9,7 +9,7 @@ from matplotlib.collections import PolyCollection
 from dasgd_node.launch.comparison.interval import mean_and_margin
 from dasgd_node.report.files import LARGEST, Array
 from dasgd_node.report.runs import Run
-from dasgd_node.report.style import COLOURS, label_axis, plain
+from dasgd_node.report.style import COLOURS, label_axis, plain, use_log
 from dasgd_node.report.thinning import outline
 
 POINTS = 600
@@ -67,7 +67,7 @@ def draw_bands(
             axes.add_collection(shape, autolim=False)
             axes.update_datalim(np.column_stack([around, view]))
     if log:
-        axes.set_yscale("log")
+        use_log(axes)
     axes.autoscale_view()
     label_axis(axes.xaxis, against)
     label_axis(axes.yaxis, key)

@@ -104,18 +104,17 @@ def read_events(path: Path) -> tuple[list[Event], int]:
 def read_columns(path: Path) -> dict[str, Array]:
     """The numbers of metrics.jsonl by key, one for each iteration. NaN stands for no value."""
     content = _content(path)
+    # Python writes these, but they are not JSON.
+    for word in (b"NaN", b"-Infinity", b"Infinity"):
+        content = content.replace(word, b"null")
     # A kill, or a copy made during the run, tears the last row.
     end = content.rfind(b"}") + 1
     if not end:
         return {"iteration": np.empty(0)}
     try:
-        table = pyarrow.json.read_json(
-            pa.BufferReader(pa.py_buffer(content)[:end]),
-            # In one block, an error's row number counts from the top of the file.
-            pyarrow.json.ReadOptions(use_threads=False, block_size=end + 1),
-        )
+        table = pyarrow.json.read_json(pa.BufferReader(pa.py_buffer(content)[:end]))
     except pa.ArrowInvalid as error:
-        raise _damaged(path, f"{error}, counting from 0") from None
+        raise _damaged(path, str(error)) from None
     columns = {
         name: column.cast(pa.float64(), safe=False).to_numpy().clip(-LARGEST, LARGEST)
         for name, column in zip(table.column_names, table.columns, strict=True)

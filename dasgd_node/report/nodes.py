@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from dasgd_node.errors import InputError
-from dasgd_node.node.folder import CHECKPOINT, METRICS, SUMMARY, storing
+from dasgd_node.node.folder import CHECKPOINT, EVENTS, METRICS, SUMMARY, storing
 from dasgd_node.report import files
 from dasgd_node.report.files import Array, Event, Saved, Summary
 
@@ -75,7 +75,7 @@ def load_node(folder: Path, named: str | None) -> Node:
     if summary and not summary.finished and (columns["iteration"] > summary.iterations).any():
         # It tells of a failure from which the node has since resumed.
         summary = None
-    return Node(peer, folder, columns, summary, saved, *files.read_events(folder / "events.jsonl"))
+    return Node(peer, folder, columns, summary, saved, *files.read_events(folder / EVENTS))
 
 
 def find_node_folders(roots: Iterable[Path]) -> list[Path]:

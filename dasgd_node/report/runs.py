@@ -9,11 +9,10 @@ from typing import Any
 import numpy as np
 
 from dasgd_node.errors import InputError
-from dasgd_node.node.folder import METRICS
+from dasgd_node.node.folder import METRICS, SETUP
 from dasgd_node.report.files import Array, Start, read_json
 from dasgd_node.report.nodes import Node, find_node_folders, load_node
-
-SCORES = ("test_accuracy", "test_metric", "test_loss")
+from dasgd_node.report.wording import SCORES
 
 
 @dataclass(frozen=True)
@@ -47,8 +46,14 @@ class Run:
 
     @property
     def scores(self) -> dict[str, float]:
-        """The network's final scores, or else its latest, the most telling first."""
-        return {key: value for key in SCORES if (value := self.furthest.last(key)) is not None}
+        """The network's final scores, or else its latest, the most telling first.
+
+        With no test samples, the training loss stands in.
+        """
+        for keys in (SCORES, ["train_loss"]):
+            if found := {k: value for k in keys if (value := self.furthest.last(k)) is not None}:
+                return found
+        return {}
 
     @property
     def epochs(self) -> float:
@@ -73,7 +78,7 @@ class Run:
         """For each iteration, the mean of a key of metrics.jsonl over the nodes that have it."""
         rows = np.hstack(
             [
-                [node.columns[name] for name in ("iteration", against, key)]
+                np.array([node.columns[name] for name in ("iteration", against, key)])
                 for node in self.nodes
                 if {against, key} <= node.columns.keys()
             ]
@@ -93,7 +98,7 @@ def load_run(*folders: Path) -> Run:
     # The first folder to state each fact about the run, and what it stated.
     stated: dict[str, tuple[Path, Any]] = {}
     for folder in find_node_folders(folders):
-        start = read_json(folder / "run.json", Start) or Start()
+        start = read_json(folder / SETUP, Start) or Start()
         node = load_node(folder, start.id)
         for name, fact in {
             "settings": start.settings,

@@ -10,12 +10,15 @@ from matplotlib.axis import Axis
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, LogFormatter, MaxNLocator, PercentFormatter
 
+from dasgd_node.report.files import Array
+
 INK, MUTED, FAINT = "#1c2430", "#5b6675", "#e3e7ec"
 # Okabe and Ito's colours, which stay apart under colour blindness. Wine replaces their yellow.
 COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#882255", "#777777")
 BLUE, ORANGE, GREEN, PINK, SKY, RED, WINE, GREY = COLOURS
 # Inches. At this width, 10-point text is still legible when a phone shows the whole figure.
 WIDTH, HEIGHT = 4.8, 3.3
+LEGEND_LETTERS = 66
 LABELS = {
     "iteration": "Iteration",
     "epoch": "Epoch",
@@ -70,7 +73,9 @@ def add_legend(axes: Axes) -> None:
     """Below the axes, in as many columns as fit. The figure grows to make room."""
     handles, labels = axes.get_legend_handles_labels()
     if labels:
-        columns = max(1, 62 // (max(map(len, labels)) + 7))
+        # In letters, with room for each entry's sample.
+        widths = [len(label) + 7 for label in labels]
+        columns = len(labels) if sum(widths) <= LEGEND_LETTERS else LEGEND_LETTERS // max(widths)
         figure = axes.get_figure(root=True)
         assert figure is not None
         figure.legend(handles, labels, loc="outside lower center", ncols=columns)
@@ -88,6 +93,24 @@ def plain(text: str, longest: int = 56) -> str:
 
 def name_of(key: str) -> str:
     return LABELS.get(key) or key.replace("_", " ").capitalize()
+
+
+def title_of(key: str) -> str:
+    return {"disagreement": "Disagreement", "bytes_sent": "Traffic"}.get(key) or name_of(key)
+
+
+def suits_log(key: str, values: Array) -> bool:
+    """A loss of the user's own may be negative, and a lone node disagrees by exactly 0."""
+    falls_far = key.endswith(("loss", "stepsize", "disagreement"))
+    return bool(falls_far and (values > 0).any() and not (values < 0).any())
+
+
+def use_log(axes: Axes) -> None:
+    """Put what has been drawn on a log scale. A constant, such as a fixed stepsize, gets room."""
+    low, high = axes.dataLim.minposy, axes.dataLim.ymax
+    if 0 < low <= high < 1.05 * low:
+        axes.set_ylim(low / 2, high * 2)
+    axes.set_yscale("log", nonpositive="mask")
 
 
 def label_axis(axis: Axis, key: str) -> None:

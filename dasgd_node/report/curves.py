@@ -1,0 +1,113 @@
+"""A run's metrics against the iteration, node by node."""
+
+from collections.abc import Iterator
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.collections import LineCollection
+
+from dasgd_node.report.content import Chart
+from dasgd_node.report.faults import FAULTS, Incident
+from dasgd_node.report.files import Array
+from dasgd_node.report.nodes import Node
+from dasgd_node.report.runs import Run
+from dasgd_node.report.style import (
+    BLUE,
+    COLOURS,
+    INK,
+    MUTED,
+    RED,
+    add_legend,
+    label_axis,
+    new_axes,
+    plain,
+    suits_log,
+    title_of,
+    use_log,
+)
+from dasgd_node.report.thinning import averaged, outline
+
+POINTS = 400
+# Batch losses are noisy, so that many nodes' lines would cover one another.
+LOSS_POINTS = 120
+# More lines than this would hide the curves. The timeline shows every fault.
+MAX_FAULT_LINES = 12
+_OWN_AND_ALL = "Each node's own model on its own test samples, and the network's mean."
+# By file name: the key of a node's own value, that of the network's, and the caption.
+_CHARTS = {
+    "accuracy": ("local_test_accuracy", "test_accuracy", _OWN_AND_ALL),
+    "metric": ("local_test_metric", "test_metric", _OWN_AND_ALL),
+    "test-loss": ("local_test_loss", "test_loss", _OWN_AND_ALL),
+    "loss": ("loss", None, "On each node's own training batches."),
+    "stepsize": ("stepsize", None, "Nodes that agree hide one another's lines."),
+    "disagreement": ("disagreement", None, "How far each node's model is from the mean of all."),
+    "bytes": ("bytes_sent", None, "What each node has sent so far, before TLS."),
+}
+
+
+def curve_charts(run: Run, happened: list[Incident]) -> Iterator[Chart]:
+    """One chart for each metric that the folders hold."""
+    width = run.furthest.iterations // LOSS_POINTS + 1
+    for name, (own, shared, caption) in _CHARTS.items():
+        key, every = shared or own, width if own == "loss" else 1
+        lines = [_line(node, own, every) for node in run.nodes]
+        network = np.column_stack(run.curve(shared, "iteration")) if shared else np.empty((0, 2))
+        values = np.concatenate([network, *lines])[:, 1]
+        if np.isnan(values).all():
+            continue
+        axes = new_axes()
+        _draw_nodes(axes, run, lines, thin=bool(shared))
+        if len(network):
+            _draw(axes, network[outline(network[:, 1], POINTS)], INK, 2.2, "network")
+        if suits_log(key, values):
+            use_log(axes)
+        _mark(axes, run, happened)
+        label_axis(axes.xaxis, "iteration")
+        label_axis(axes.yaxis, key)
+        add_legend(axes)
+        if every > 1:
+            caption += f" Each point is the mean of {every:,} iterations."
+        if not any(map(len, lines)):
+            caption = "The network's mean. These folders hold no scores by node."
+        yield Chart(name, title_of(key), caption, axes)
+
+
+def _line(node: Node, key: str, every: int) -> Array:
+    """Rows of x and y, with a row of NaN for each absence, which breaks the line."""
+    parts = [np.empty((0, 2))]
+    for rows in node.spells():
+        x, y = node.curve(key, rows=rows)
+        if len(x):
+            share = max(2, POINTS * (rows.stop - rows.start) // len(node.columns["iteration"]))
+            x, y = averaged(x, every), averaged(y, every)
+            parts += [np.column_stack([x, y])[outline(y, share)], np.full((1, 2), np.nan)]
+    return np.concatenate(parts)[:-1]
+
+
+def _draw_nodes(axes: Axes, run: Run, lines: list[Array], thin: bool) -> None:
+    if len(lines) <= len(COLOURS):
+        for node, line, colour in zip(run.nodes, lines, COLOURS, strict=False):
+            if len(line):
+                _draw(axes, line, colour, 1.0 if thin else 1.3, plain(node.id, 24))
+    elif drawn := [line for line in lines if len(line)]:
+        # As pixels, or the page would grow with the number of nodes.
+        faint = max(0.2, 2 / len(drawn) ** 0.5 - 0.1) if len(drawn) > 4 else 1
+        crowd = LineCollection(drawn, colors=BLUE, linewidths=0.8, alpha=faint, rasterized=True)
+        axes.add_collection(crowd)
+        axes.plot([], [], color=BLUE, linewidth=0.8, label=f"each of {len(drawn)} nodes")
+
+
+def _draw(axes: Axes, line: Array, colour: str, width: float, label: str) -> None:
+    marker = "o" if len(line) <= 12 else ""
+    axes.plot(*line.T, color=colour, linewidth=width, marker=marker, ms=1.8 * width, label=label)
+
+
+def _mark(axes: Axes, run: Run, happened: list[Incident]) -> None:
+    faults = sorted({incident.iteration for incident in happened if incident.kind in FAULTS})
+    for index, iteration in enumerate(faults if len(faults) <= MAX_FAULT_LINES else []):
+        label = None if index else "fault"
+        axes.axvline(iteration, color=RED, linewidth=1, linestyle=":", label=label, zorder=1)
+    end = max(1, run.furthest.iterations)
+    if run.settled_from is not None:
+        axes.axvspan(run.settled_from, end, color=MUTED, alpha=0.09, lw=0, label="settling")
+    axes.set_xlim(-0.02 * end, 1.02 * end)

@@ -1,0 +1,144 @@
+"""The report on one run."""
+
+import json
+from collections import Counter
+from collections.abc import Iterator
+
+from dasgd_node.report.content import Report, Table, Tone
+from dasgd_node.report.curves import curve_charts
+from dasgd_node.report.faults import NAMES, Incident, incidents
+from dasgd_node.report.graph import graph_chart
+from dasgd_node.report.lanes import seconds_spent, time_split, timeline
+from dasgd_node.report.nodes import Node
+from dasgd_node.report.runs import Run
+from dasgd_node.report.style import name_of
+from dasgd_node.report.wording import ENDINGS, amount, counted, listed, score
+
+MAX_EVENTS = 500
+_FAILURES: dict[str, tuple[str, Tone]] = {
+    "unfinished": ("has not finished", "doubtful"),
+    "interrupted": ("was interrupted", "doubtful"),
+    "no_quorum": ("ran short of peers", "bad"),
+    "diverged": ("diverged", "bad"),
+}
+
+
+def run_report(run: Run) -> Report:
+    happened = incidents(run)
+    charts = [
+        *curve_charts(run, happened),
+        time_split(run),
+        timeline(run, happened),
+        graph_chart(run),
+    ]
+    tone: Tone = "good"
+    if run.finished:
+        ending = ENDINGS.get(run.state, "finished")
+        headline = ": ".join(filter(None, [f"The run {ending}", score(run.scores)]))
+    else:
+        ending, tone = _FAILURES.get(run.state, ("failed", "bad"))
+        headline = f"The run {ending}"
+    latest = "{}" if run.finished else "Latest {}"
+    totals = {
+        **{latest.format(name_of(k)).capitalize(): amount(k, v) for k, v in run.scores.items()},
+        "Iterations": f"{run.furthest.iterations:,}",
+        "Epochs": amount("epochs", run.epochs),
+        "Time": amount("seconds", run.seconds),
+        "Sent": amount("bytes_sent", run.bytes_sent),
+    }
+    return Report(
+        tone,
+        headline,
+        [*_course(run, happened), *_caveats(run)],
+        [_node_table(run)],
+        [chart for chart in charts if chart],
+        [table for table in (_event_table(happened), _settings_table(run)) if table.rows],
+        totals,
+    )
+
+
+def _course(run: Run, happened: list[Incident]) -> Iterator[str]:
+    method = f" the {name} method" if (name := run.settings.get("algorithm.name")) else ""
+    settling = (
+        "" if run.settled_from is None else f" Settling began at iteration {run.settled_from:,}."
+    )
+    yield (
+        f"{counted(len(run.peers), 'peer')} ran{method} for "
+        f"{counted(run.furthest.iterations, 'iteration')}.{settling}"
+    )
+    summary = run.furthest.summary
+    if summary is None:
+        yield "It is still going, or it was killed. If so, the command that started it resumes it."
+    errors: dict[str, list[str]] = {}
+    for node in run.nodes:
+        if node.summary and node.summary.error:
+            errors.setdefault(node.summary.error, []).append(node.id)
+    for error, peers in list(errors.items())[:5]:
+        yield f"{listed(peers)}: {error}"
+    if happened:
+        kinds = Counter(NAMES.get(incident.kind, incident.kind) for incident in happened)
+        yield f"Events: {', '.join(f'{count} {kind}' for kind, count in kinds.items())}."
+    if summary and summary.finished and summary.missing:
+        yield f"Missing at the end: {listed(summary.missing)}."
+
+
+def _caveats(run: Run) -> Iterator[str]:
+    here = {node.id for node in run.nodes}
+    if absent := [peer for peer in run.peers if peer not in here]:
+        yield (
+            f"There is no folder here for {listed(absent)}. Scores are the whole network's, "
+            f"while time and bytes cover {counted(len(here), 'node')}."
+        )
+    if torn := sum(node.torn_events for node in run.nodes):
+        yield f"{counted(torn, 'line')} of events.jsonl could not be read."
+    if run.furthest.iterations and not run.settings:
+        yield (
+            "There is no run.json, as in folders of an older release, so the graph and the "
+            "settings are not known."
+        )
+
+
+def _node_table(run: Run) -> Table:
+    key = next(iter(run.scores), "test_loss")
+    rows = [
+        {
+            "Node": node.id,
+            "State": node.summary.stop_reason.replace("_", " ") if node.summary else "unfinished",
+            "Iteration": f"{node.iterations:,}",
+            f"Own {name_of(key).lower()}": amount(key, node.last(f"local_{key}")),
+            "Batch loss": amount("loss", node.last("loss")),
+            "Stepsize": amount("stepsize", node.last("stepsize")),
+            "Time": amount("seconds", node.last("seconds")),
+            **_shares(node),
+            "Sent": amount("bytes_sent", node.last("bytes_sent")),
+            "Device": str(getattr(node.summary, "device", "-")),
+        }
+        for node in run.nodes
+    ]
+    headings = [heading for heading in rows[0] if any(row[heading] != "-" for row in rows)]
+    cells = [[row[heading] for heading in headings] for row in rows]
+    return Table("Nodes", headings, cells, ("Node", "State", "Device"), "Each node's last values.")
+
+
+def _shares(node: Node) -> dict[str, str]:
+    parts = seconds_spent(node)
+    shares = [f"{part / sum(parts):.0%}" for part in parts] if parts and sum(parts) else ["-"] * 2
+    return {"Gradient": shares[0], "Waiting": shares[1]}
+
+
+def _event_table(happened: list[Incident]) -> Table:
+    rows = [
+        [f"{i.iteration:,}", NAMES.get(i.kind, i.kind), listed(i.witnesses, 4), i.message]
+        for i in happened[:MAX_EVENTS]
+    ]
+    caption = f"The first {MAX_EVENTS} of {len(happened):,}." if happened[MAX_EVENTS:] else ""
+    words = ("Event", "Seen by", "Message")
+    return Table("Events", ["Iteration", *words], rows, words, caption)
+
+
+def _settings_table(run: Run) -> Table:
+    rows = [
+        [key, value if isinstance(value, str) else json.dumps(value)]
+        for key, value in run.settings.items()
+    ]
+    return Table("Settings", ["Key", "Value"], rows, ("Key", "Value"))

@@ -1,0 +1,56 @@
+"""Figures as people read them, the same on a terminal and on a page."""
+
+from collections.abc import Mapping
+from typing import Any
+
+ENDINGS = {
+    "converged": "converged",
+    "budget": "used its budget",
+    "stopped": "stopped on request",
+    "stalled": "stopped making progress",
+}
+# The most telling first.
+SCORES = ("test_accuracy", "test_metric", "test_loss")
+
+
+def size(count: float) -> str:
+    """Bytes for people."""
+    for unit in ("B", "kB", "MB", "GB"):
+        if count < 999.5:
+            return f"{count:.3g} {unit}"
+        count /= 1000
+    return f"{count:.3g} TB"
+
+
+def duration(seconds: float) -> str:
+    if seconds < 120:
+        return f"{seconds:.3g} s"
+    return f"{seconds / 60:.3g} min" if seconds < 7200 else f"{seconds / 3600:.3g} h"
+
+
+def amount(key: str, value: float | None) -> str:
+    """A value of metrics.jsonl or summary.json, with its unit."""
+    if value is None:
+        return "-"
+    if key.endswith("accuracy"):
+        return f"{value:.2%}"
+    if key.endswith("seconds"):
+        return duration(value)
+    if key == "bytes_sent":
+        return size(value)
+    return f"{value:,.0f}" if 1000 <= value < 1e9 else f"{value:.4g}"
+
+
+def score(scores: Mapping[str, Any]) -> str:
+    """The most telling of the network's scores."""
+    key = next((key for key in SCORES if scores.get(key) is not None), None)
+    return f"{key.replace('_', ' ')} {amount(key, scores[key])}" if key else ""
+
+
+def counted(count: float, noun: str) -> str:
+    return f"{count:,.10g} {noun}{'s' * (count != 1)}"
+
+
+def listed(names: list[str], most: int = 8) -> str:
+    more = f" and {len(names) - most} more" if names[most:] else ""
+    return ", ".join(names[:most]) + more
