@@ -11,8 +11,10 @@ from typing import Any
 from dasgd_node.errors import InputError
 from dasgd_node.launch.comparison.listing import MAX_RUNS
 from dasgd_node.launch.comparison.overrides import METHOD, SEED, flattened, full_key, overridden
+from dasgd_node.topology.methods import OUTLINES, method_name
 from dasgd_node.topology.reading import parse_topology
 from dasgd_node.topology.schema import Topology
+from dasgd_node.topology.settings import Algorithm
 
 # Keys that bear on no result. The file may change them between one call and the next.
 _INCIDENTAL = re.compile(
@@ -60,7 +62,7 @@ def validated(topology: Topology, case: Case) -> Variant:
     name = f"case '{case.label}'"
     try:
         settings = _with_full_keys(list(case.settings.items()))
-        method = settings.get(METHOD, topology.algorithm.name)
+        method = _method(settings.get(METHOD, topology.algorithm.name))
         given = (f"algorithm.{key}" for key in sorted(topology.algorithm.model_fields_set))
         dropped = [key for key in given if _unused(method, key)]
         document = overridden(topology, dict.fromkeys(dropped) | settings)
@@ -81,6 +83,8 @@ def grid(topology: Topology, axes: Sequence[tuple[str, Sequence[Any]]]) -> list[
     """Every combination of the keys' values. A method is not repeated for a key it does not use."""
     values = _with_full_keys(axes)
     refuse_too_many(math.prod(map(len, values.values())))
+    if METHOD in values:
+        values[METHOD] = list(map(_method, values[METHOD]))
     methods = values.get(METHOD, [topology.algorithm.name])
     for key in values:
         if all(_unused(method, key) for method in methods):
@@ -95,7 +99,7 @@ def grid(topology: Topology, axes: Sequence[tuple[str, Sequence[Any]]]) -> list[
         method = chosen.get(METHOD, topology.algorithm.name)
         settings = {key: value for key, value in chosen.items() if not _unused(method, key)}
         parts = [
-            _plain(value).lower() if key == METHOD else f"{short[key]}={_plain(value)}"
+            value if key == METHOD else f"{short[key]}={_plain(value)}"
             for key, value in settings.items()
         ]
         case = Case(", ".join(parts) or method, settings)
@@ -114,15 +118,24 @@ def refuse_too_many(runs: int) -> None:
 def _with_full_keys(pairs: Sequence[tuple[str, Any]]) -> dict[str, Any]:
     settings = {}
     for typed, value in pairs:
-        if (key := full_key(typed)) in settings:
+        if (key := full_key(typed, value)) in settings:
             raise InputError(f"{key} is given twice; give all of its values in one place")
         settings[key] = value
     return settings
 
 
-def _unused(method: object, key: str) -> bool:
-    """Whether the key belongs to other methods only. Unknown names are left to the schema."""
-    return str(method).lower() == "auto" and key == "algorithm.mixing_rounds"
+def _method(typed: Any) -> str:
+    try:
+        return method_name(_plain(typed))
+    except ValueError as error:
+        raise InputError(f"{METHOD}: {error}") from None
+
+
+def _unused(method: str, key: str) -> bool:
+    """Whether the key belongs to other methods only. Unknown keys are left to the schema."""
+    section, _, name = key.partition(".")
+    known = section == "algorithm" and name in Algorithm.model_fields
+    return known and not OUTLINES[method].reads(name)
 
 
 def _plain(value: Any) -> str:

@@ -1,5 +1,6 @@
 """Dotted keys, such as algorithm.beta or peers.0.device, set on a topology."""
 
+import copy
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -23,16 +24,16 @@ _SECTIONS = {
 _RIVALS = (("graph", "edges"), ("name", "factory"))
 
 
-def full_key(typed: str) -> str:
+def full_key(typed: str, value: Any) -> str:
     """`Peers[0].Device` is peers.0.device, `beta` is algorithm.beta, and `model` is model.name."""
     key = ".".join(re.findall(r"[^\s.\[\]]+", typed.lower().replace("-", "_")))
     homes = [name for name, section in _SECTIONS.items() if key in section.model_fields]
-    if key == "seed" or key == SEED:
+    if key in ("seed", SEED):
         raise InputError(f"{SEED} is set by the comparison's seeds; give the values there")
     if not key or len(homes) > 1:
         mend = " or ".join(f"{home}.{key}" for home in homes) or "one like algorithm.beta"
         raise InputError(f"'{typed}' does not name one key; write {mend}")
-    if key in _SECTIONS and "name" in _SECTIONS[key].model_fields:
+    if key in _SECTIONS and "name" in _SECTIONS[key].model_fields and not isinstance(value, dict):
         return f"{key}.name"
     return f"{homes[0]}.{key}" if homes else key
 
@@ -77,4 +78,4 @@ def _set(holder: Any, path: list[str], value: Any, key: str) -> None:
     if rest:
         _set(holder[place], rest, value, key)
     else:
-        holder[place] = value
+        holder[place] = copy.deepcopy(value)

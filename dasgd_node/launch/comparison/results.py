@@ -25,6 +25,7 @@ class Figures(BaseModel):
     test_accuracy: float | None = None
     test_metric: float | None = None
     test_loss: float | None = None
+    train_loss: float | None = None
     iterations: int
     epochs: float
     seconds: float
@@ -37,7 +38,7 @@ class _NodeSummary(Figures):
 
 @dataclass(frozen=True)
 class Result:
-    """One seed of one case. `figures` has the keys of `Figures` if the run has finished."""
+    """One seed of one case. `figures` has those of `Figures` that a finished run has."""
 
     case: Variant
     seed: int
@@ -51,7 +52,9 @@ def read_result(case: Variant, seed: int, folder: Path) -> Result:
     paths = [folder / peer / SUMMARY for peer in case.topology.ids]
     nodes = [_read(path) for path in paths if path.exists()]
     if (folder / SUMMARY).exists():
-        figures = _read(folder / SUMMARY).model_dump(exclude={"error"})
+        figures: dict[str, Any] = {}
+        for summary in (*nodes[:1], _read(folder / SUMMARY)):
+            figures |= summary.model_dump(exclude={"error"}, exclude_none=True)
         # The nodes count their time across resumes, and the run's own summary does not.
         figures["seconds"] = max((node.seconds for node in nodes), default=figures["seconds"])
         return Result(case, seed, folder, "finished", figures)

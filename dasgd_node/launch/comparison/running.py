@@ -11,6 +11,7 @@ from dasgd_node.errors import DasgdError, DivergedError, InputError, Interrupted
 from dasgd_node.launch.comparison.cases import Case, Variant, refuse_too_many, validated
 from dasgd_node.launch.comparison.folders import finished_runs, holding, place
 from dasgd_node.launch.comparison.listing import ListedCase, ListedRun, Listing
+from dasgd_node.launch.comparison.loading import try_loading
 from dasgd_node.launch.comparison.results import Result, read_result, write_table
 from dasgd_node.launch.outcome import write_summary
 from dasgd_node.launch.processes import Watch, launch
@@ -51,7 +52,7 @@ def compare(
                 due.setdefault(run.folder, run)
         if kept := len({run.folder for run in results}) - len(due):
             log.info("%s has %d of the runs already, and lacks %d", out, kept, len(due))
-        _try_loading(list(due.values()))
+        try_loading([run.case for run in due.values()], leaving)
         for number, run in enumerate(due.values(), 1):
             if leaving.is_set():
                 raise Interrupted("interrupted; the same command resumes")
@@ -102,23 +103,6 @@ def _plan(
     if others := finished_runs(out) - {result.folder for result in results}:
         log.info("finished runs in %s that are kept, but not compared now: %d", out, len(others))
     return results
-
-
-def _try_loading(runs: Sequence[Result]) -> None:
-    """Load each model and data that only later runs use, so that a wrong path fails at once."""
-    tried: set[str] = set()
-    for run in runs:
-        topology = run.case.topology
-        for peer in topology.peers:
-            needs = repr((topology.model, topology.data_of(peer), peer.device))
-            if needs not in tried and run is not runs[0]:
-                from dasgd_node.tasks.task import Given, Task
-
-                try:
-                    Task(topology, peer.id, Given(), local_index=0)
-                except InputError as error:
-                    raise InputError(f"case '{run.case.label}': {peer.id}: {error}") from None
-            tried.add(needs)
 
 
 def _run(run: Result, over_grpc: bool, leaving: threading.Event, watch: Watch | None) -> None:
