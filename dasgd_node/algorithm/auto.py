@@ -11,6 +11,8 @@ from dasgd_node.topology.rounds import PROBE_EVERY
 
 CEILING = 0.01
 PROBE_FIRST = 40
+# The running average of x weighs iteration t by t to about this power.
+AVERAGE_POWER = 8
 
 
 class AutoExact(Paper):
@@ -40,6 +42,7 @@ class Auto(AutoExact):
         state = super().initial(x)
         state.progress.ceiling = CEILING
         state.progress.stepsize = min(state.progress.stepsize, CEILING)
+        state.shared["average"] = x.clone()
         self._direction.start(state)
         return state
 
@@ -48,6 +51,8 @@ class Auto(AutoExact):
 
     def observe(self, state: State) -> None:
         self._direction.observe(state)
+        weight = AVERAGE_POWER / (state.progress.age + AVERAGE_POWER - 1)
+        state.shared["average"].lerp_(state.x, weight)
 
     def direction(self, state: State) -> Tensor:
         return self._direction(state)

@@ -7,7 +7,7 @@ from dasgd_node.algorithm.recovery import has_blown_up
 from dasgd_node.errors import DivergedError
 from dasgd_node.node.record import Record
 from dasgd_node.node.replica import Replica
-from dasgd_node.node.reviewing import Marks, combine, mark
+from dasgd_node.node.reviewing import Marks, combine, mark, pool_statistics
 from dasgd_node.topology.rounds import average
 from dasgd_node.transport.group import Group
 
@@ -19,20 +19,17 @@ def finish(group: Group, replica: Replica) -> Marks:
     x = state.shared["x"] = mixer.mix("x", state.x.clone())
     # Before the buffers are shared, since a training pass may change them.
     loss = learner.gradient(x, state.progress.iteration)[1]
-    learner.calibrate(x, state.progress.iteration)
-    # Variances do not average; first and second moments do.
-    mean, variance = (part.cpu().double() for part in learner.running_statistics.read())
-    moments = learner.weight * torch.cat([mean, variance + mean**2])
-    mean, square = mixer.mix("y", moments).view(2, len(mean))
-    learner.running_statistics.write(mean.to(x), (square - mean**2).to(x))
+    learner.calibrate(x, state.progress.iteration, final=True)
+    pool_statistics(mixer, learner)
     # The averages still differ in their last digits, so all take the first member's.
     group.spread(
         group.members[:1],
         lambda: replica.model_record().pack(),
         lambda data: replica.restore_model(Record.unpack(data)),
     )
-    own = mark(replica, loss, final=True)
-    scores, broken = combine(group, own)
+    own = mark(replica, loss)
+    review = combine(group, own)
+    scores, broken = review.scores, review.broken
     if broken:
         raise DivergedError(f"the final model's loss at {', '.join(broken)} is not finite")
     if has_blown_up(state.progress, scores):

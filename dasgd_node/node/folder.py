@@ -1,9 +1,9 @@
-"""A node's run folder. Every file but the metrics is replaced whole or not at all."""
+"""A node's run folder. Every file but the two logs is replaced whole or not at all."""
 
 import json
 import os
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -16,6 +16,8 @@ MODEL = "model.safetensors"
 CHECKPOINT = "checkpoint.safetensors"
 METRICS = "metrics.jsonl"
 SUMMARY = "summary.json"
+SETUP = "run.json"
+EVENTS = "events.jsonl"
 FLUSH_SECONDS = 0.5
 
 
@@ -28,14 +30,16 @@ def storing(path: Path, verb: str = "write") -> Iterator[None]:
         raise StorageError(f"cannot {verb} {path}: {error.strerror}") from None
 
 
-def replace_file(path: Path, content: bytes) -> None:
-    """Write a file so that a crash, a power cut or a full disk leaves the old one intact."""
+def replace_file(path: Path, content: bytes | Callable[[Path], None]) -> None:
+    """Write a file so that a crash, a power cut or a full disk leaves the old one intact.
+
+    `content` is the bytes, or a function that writes them to the path that it is given.
+    """
     draft = path.with_name(f".{path.name}.partial")
     with storing(path):
         try:
-            with draft.open("wb") as file:
-                file.write(content)
-                file.flush()
+            draft.write_bytes(content) if isinstance(content, bytes) else content(draft)
+            with draft.open("r+b") as file:
                 os.fsync(file.fileno())
             draft.replace(path)
         finally:
@@ -65,14 +69,14 @@ class RunFolder:
             except Timeout:
                 raise StorageError(f"{path} is in use by a node that is still running") from None
 
-    def read_checkpoint(self) -> bytes | None:
+    def find_checkpoint(self) -> Path | None:
         path = self.path / CHECKPOINT
         if not path.exists():
             if (self.path / MODEL).exists():
                 raise StorageError(f"{self.path} holds a finished run; choose another --out")
             return None
-        with storing(path, "read"):
-            return path.read_bytes()
+        with storing(path, "read"), path.open("rb"):
+            return path
 
     def open_metrics(self, keep: int) -> None:
         """Go on after the first `keep` bytes. Later rows are of iterations that will run again."""
@@ -88,6 +92,10 @@ class RunFolder:
             if (now := time.monotonic()) > self._flushed + FLUSH_SECONDS:
                 self._metrics.flush()
                 self._flushed = now
+
+    def add_event(self, entry: Mapping[str, Any]) -> None:
+        with storing(self.path / EVENTS), (self.path / EVENTS).open("a") as file:
+            file.write(json.dumps(entry) + "\n")
 
     def sync_metrics(self) -> int:
         """Put all rows on disk, and return their length."""

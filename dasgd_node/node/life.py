@@ -4,7 +4,6 @@ The node works in views: spells in which the same links are up. When a link brea
 the round in progress is void, the members meet, and training goes on with W cut to fit.
 """
 
-import logging
 import threading
 from collections.abc import Callable
 from concurrent.futures import Executor
@@ -17,6 +16,7 @@ from dasgd_node.errors import DasgdError, DivergedError, Interrupted, StorageErr
 from dasgd_node.node import meeting
 from dasgd_node.node.agreement import run_settings, shared_settings
 from dasgd_node.node.finishing import finish
+from dasgd_node.node.journal import Journal
 from dasgd_node.node.meeting import Standing
 from dasgd_node.node.record import Own
 from dasgd_node.node.replica import Replica
@@ -32,8 +32,6 @@ from dasgd_node.transport import node_pb2 as pb
 from dasgd_node.transport.group import Group
 from dasgd_node.transport.handshake import Handshake
 from dasgd_node.transport.mesh import MAX_NOTES_BYTES, Mesh, Regroup
-
-log = logging.getLogger("dasgd")
 
 # Peer timeouts for which a start waits for stragglers, once it could go on without them.
 PATIENCE = 2
@@ -83,6 +81,7 @@ class Node:
         setup = self._setup
         own = Own(peer=setup.peer_id, settings=run_settings(self._topology))
         self._store = Store(setup.out / setup.peer_id, own, self._mesh)
+        self._journal = journal = Journal(self._store, self._mesh)
         try:
             self._task = Task(self._topology, setup.peer_id, setup.given, setup.local_index)
             self._handshake = Handshake(
@@ -91,8 +90,11 @@ class Node:
             if header := self._store.header:
                 self._store.resume(self._build(header.ledger.terms))
                 self._handshake.run, self._saved = header.ledger.run, self._store.has_result
-                done = "this run has finished already, at" if self._saved else "resuming from"
-                self._say("%s iteration %d", done, header.progress.iteration)
+                at = header.progress.iteration
+                if self._saved:
+                    journal.say(f"this run has finished already, at iteration {at}")
+                else:
+                    journal.event(at, "resumed", f"resuming from iteration {at}")
             connect(self._handshake)
             self._live()
         except DasgdError as error:
@@ -121,7 +123,9 @@ class Node:
         """Do what this view allows. True when the node is done."""
         self._phase = "finished" if self._saved else "waiting"
         waiting = self._waiting = self._waiting or Waiting(self._topology, self._mesh)
-        self._note_changes(group, waiting)
+        before, self._group = self._group, group
+        if before and self.replica and self._trained and not self._saved:
+            self._journal.changes(self.replica.state.progress.iteration, before, group, waiting)
         standings = group.gather(self._standing(group), Standing)
         if all(standing.saved for standing in standings.values()):
             self._served.update(group.members)
@@ -140,16 +144,16 @@ class Node:
             self._store.checkpoint(replica)
         marks = None
         if replica.ledger.finished and not standings[group.me].finished:
-            self._say("the others have finished the run; taking their model", warn=True)
+            self._journal.say("the others have finished the run; taking their model", warn=True)
         elif not replica.ledger.finished:
             self._phase = "training"
-            hooks = Hooks(self._wishes, self._checkpoint, self._report)
+            hooks = Hooks(self._wishes, self._checkpoint, self._report, self._journal.event)
             Training(group, replica, hooks, self._executor).run(tracking)
             self._phase = "finishing"
             marks = finish(group, replica)
         if not self._saved:
-            own = marks or mark(replica, 0.0, final=True)
-            self._store.save_result(replica, own.means, self._task.exports(terms))
+            own = marks or mark(replica, 0.0)
+            self._store.save_result(replica, own.local, self._task.exports(terms))
             self._saved = True
         self._served.update(replica.ledger.members, group.members)
         return False
@@ -185,18 +189,6 @@ class Node:
             saved=self._saved,
         )
 
-    def _note_changes(self, group: Group, waiting: Waiting) -> None:
-        before, self._group = self._group, group
-        if before and self._trained and not self._saved:
-            if lost := set(before.members) - set(group.members):
-                self._say("lost %s", waiting.absent(set(self._topology.ids) - lost), warn=True)
-            if back := [peer for peer in group.members if peer not in before.members]:
-                self._say("%s joined again", ", ".join(back))
-            for peer in sorted(before.edge_weights.keys() - group.edge_weights.keys() - lost):
-                # "up" means that it was made anew, and the other end has not yet said so.
-                if (why := self._mesh.links()[peer]) != "up":
-                    self._say("the link to %s is down (%s)", peer, why, warn=True)
-
     def _build(self, terms: Terms) -> Replica:
         self.replica = Replica(self._topology, terms, self._task.learner(terms), self._store.own)
         self._mesh.parcel_limit = MAX_NOTES_BYTES + self.replica.largest_parcel()
@@ -221,7 +213,3 @@ class Node:
         if self._setup.on_metrics:
             with blaming("the metrics callback failed"):
                 self._setup.on_metrics({"peer": self._setup.peer_id, **row})
-
-    def _say(self, message: str, *values: object, warn: bool = False) -> None:
-        level = logging.WARNING if warn else logging.INFO
-        log.log(level, message, *values, extra={"peer": self._setup.peer_id})

@@ -4,15 +4,16 @@ No one is elected. Every member sees the same standings, so all agree on whose s
 on, and those behind take it from a neighbour.
 """
 
-import secrets
 from collections import Counter
 from collections.abc import Mapping
+from secrets import token_hex
 
 from pydantic import BaseModel
 
 from dasgd_node.errors import InputError
 from dasgd_node.node.record import Record
 from dasgd_node.node.replica import Replica
+from dasgd_node.tasks.flat import digest
 from dasgd_node.tasks.task import Task
 from dasgd_node.tasks.terms import Terms
 from dasgd_node.topology.schema import Topology
@@ -43,6 +44,12 @@ class Fit(BaseModel):
 
     layout: str
     frozen: str
+    # For a new run: the starting weights, and the name that this peer proposes.
+    start: str = ""
+    run: str = ""
+
+    def matches(self, other: "Fit") -> bool:
+        return (self.layout, self.frozen, self.start) == (other.layout, other.frozen, other.start)
 
 
 def furthest(standings: Mapping[str, Standing]) -> list[str]:
@@ -92,24 +99,31 @@ def share_terms(
 
 
 def catch_up(group: Group, standings: Mapping[str, Standing], replica: Replica) -> bool:
-    """Bring every member to one state. True if all had it already, trackers included.
-
-    A new run takes the first member's weights, since seeds draw differently on other hardware.
-    """
-    flat = replica.learner.flat
-    fits = group.gather(Fit(layout=flat.layout_digest, frozen=flat.frozen_digest), Fit)
-    ahead = furthest(standings) or group.members[:1]
-    model = fits[ahead[0]]
-    if fits[group.me].layout != model.layout:
-        raise InputError(f"its model's shapes differ from those of {ahead[0]}")
-    if not replica.ledger.run and group.me in ahead:
-        replica.ledger.run = secrets.token_hex(8)
-        replica.commit(group.view)
-    holders = [peer for peer in ahead if fits[peer] == model]
-    frozen = any(fit.frozen != model.frozen for fit in fits.values())
+    """Bring every member to one state. True if all had it already, trackers included."""
+    flat, ahead = replica.learner.flat, furthest(standings)
+    own = Fit(layout=flat.layout_digest, frozen=flat.frozen_digest)
+    if not ahead:
+        own.start, own.run = digest([replica.state.x, *flat.buffers().values()]), token_hex(8)
+    fits = group.gather(own, Fit)
+    first = (ahead or group.members)[0]
+    if own.layout != fits[first].layout:
+        raise InputError(f"its model's shapes differ from those of {first}")
+    frozen = any(fit.frozen != fits[first].frozen for fit in fits.values())
+    holders = [peer for peer in ahead or group.members if fits[peer].matches(fits[first])]
+    if ahead:
+        group.spread(
+            holders,
+            lambda: replica.record(own=False, frozen=frozen).pack(),
+            lambda data: replica.restore(Record.unpack(data), own=False),
+        )
+        return holders == group.members and all(s.tracking for s in standings.values())
+    # A new run takes the first member's weights, since seeds draw differently on other hardware.
     group.spread(
         holders,
-        lambda: replica.record(own=False, frozen=frozen).pack(),
-        lambda data: replica.restore(Record.unpack(data), own=False),
+        lambda: replica.model_record(frozen).pack(),
+        lambda data: replica.restore_model(Record.unpack(data)),
     )
-    return holders == group.members and all(s.tracking for s in standings.values())
+    replica.state = replica.method.initial(replica.state.x)
+    replica.ledger.run = fits[first].run
+    replica.commit(group.view)
+    return False

@@ -2,7 +2,10 @@
 
 import json
 import zlib
+from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
 
 import safetensors.torch
 import torch
@@ -13,7 +16,7 @@ from torch import Tensor
 from dasgd_node.algorithm.state import Progress
 from dasgd_node.tasks.terms import Terms
 
-FORMAT = 1
+FORMAT = 2
 Scores = dict[str, float]
 
 
@@ -51,6 +54,8 @@ class Own(BaseModel):
     # False from taking a neighbour's state until the trackers have been started again.
     tracking: bool = False
     seconds: float = 0
+    gradient_seconds: float = 0
+    waiting_seconds: float = 0
     bytes_sent: int = 0
     metrics_bytes: int = 0
 
@@ -70,19 +75,45 @@ class Record:
     tensors: dict[str, Tensor]
 
     def pack(self) -> bytes:
-        tensors = {
-            name: tensor.detach().cpu().clone(memory_format=torch.contiguous_format)
-            for name, tensor in self.tensors.items()
-        }
-        text = bytearray(self.header.model_dump_json().encode())
-        tensors["header"] = torch.frombuffer(text, dtype=torch.uint8)
-        return safetensors.torch.save(tensors | {"crc32": torch.tensor(_crc32(tensors))})
+        return safetensors.torch.save(self._sealed())
+
+    def write(self, path: Path) -> None:
+        """Unlike `pack`, this holds no second copy of the record in memory."""
+        try:
+            safetensors.torch.save_file(self._sealed(), path)
+        except SafetensorError as error:
+            raise OSError(0, str(error).rpartition("I/O error: ")[2]) from None
 
     @classmethod
     def unpack(cls, data: bytes) -> "Record":
         """Raises ValueError, whose text completes "it ...", for anything but a whole record."""
+        return cls._opened(safetensors.torch.load, data)
+
+    @classmethod
+    def read(cls, path: Path) -> "Record":
+        """Like `unpack`. The tensors are mapped from the file."""
+        return cls._opened(safetensors.torch.load_file, path)
+
+    def of_kind(self, kind: str) -> dict[str, Tensor]:
+        prefix = f"{kind}/"
+        return {n.removeprefix(prefix): t for n, t in self.tensors.items() if n.startswith(prefix)}
+
+    def _sealed(self) -> dict[str, Tensor]:
+        tensors, seen = {}, set()
+        for name, given in self.tensors.items():
+            tensor = given.detach().cpu().contiguous()
+            # safetensors refuses tensors that share memory.
+            memory = tensor.untyped_storage().data_ptr()
+            tensors[name] = tensor.clone() if memory in seen else tensor
+            seen.add(memory)
+        text = bytearray(self.header.model_dump_json().encode())
+        tensors["header"] = torch.frombuffer(text, dtype=torch.uint8)
+        return tensors | {"crc32": torch.tensor(_crc32(tensors))}
+
+    @classmethod
+    def _opened(cls, load: Callable[[Any], dict[str, Tensor]], source: bytes | Path) -> "Record":
         try:
-            tensors = safetensors.torch.load(data)
+            tensors = load(source)
         except (SafetensorError, KeyError):
             raise ValueError("is cut short, or is not a safetensors file") from None
         if not {"header", "crc32"} <= tensors.keys():
@@ -91,15 +122,13 @@ class Record:
             raise ValueError("is damaged: its checksum does not match")
         text = tensors.pop("header").numpy().tobytes()
         try:
-            if (version := json.loads(text)["format"]) != FORMAT:
-                raise ValueError(f"has format {version}, and this release reads {FORMAT}")
+            if not 1 <= (version := json.loads(text)["format"]) <= FORMAT:
+                raise ValueError(f"has format {version}, and this release reads up to {FORMAT}")
+            if version == 1 and "shared/momentum" in tensors:
+                tensors["shared/average"] = tensors["shared/x"]
             return cls(Header.model_validate_json(text), tensors)
         except (ValidationError, KeyError, TypeError, RecursionError):
             raise ValueError("has a header that cannot be read") from None
-
-    def of_kind(self, kind: str) -> dict[str, Tensor]:
-        prefix = f"{kind}/"
-        return {n.removeprefix(prefix): t for n, t in self.tensors.items() if n.startswith(prefix)}
 
 
 def _crc32(tensors: dict[str, Tensor]) -> int:

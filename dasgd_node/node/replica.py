@@ -65,26 +65,25 @@ class Replica:
             kinds["correction"] = self.state.corrections if own else {}
         return self._record(kinds, self.own if own else None)
 
-    def model_record(self) -> Record:
-        """x and the buffers alone."""
-        return self._record(self._model_tensors(own=False, frozen=False), None)
+    def model_record(self, frozen: bool = False) -> Record:
+        """x and the buffers, and the frozen weights if asked."""
+        return self._record(self._model_tensors(own=False, frozen=frozen), None)
 
     def restore(self, record: Record, own: bool = True) -> None:
         """Take over a record. If it does not fit, raise ValueError and change nothing."""
         header, state, norms = record.header, self.state, self.learner.norms
         kinds = self._model_tensors(own, bool(record.of_kind("frozen")))
         self._load(record, kinds if header.ledger.finished else kinds | {"shared": state.shared})
-        state.corrections = {n: t.to(state.x) for n, t in record.of_kind("correction").items()}
+        corrections = record.of_kind("correction").items()
+        state.corrections = {name: part.to(state.x, copy=True) for name, part in corrections}
         state.progress, self.ledger = header.progress, header.ledger
-        if "frozen" in kinds:
-            self.learner.flat.forget_digest()
         if not own:
             self.own.tracking = False
             norms.forget()
         norms.refresh()
 
     def restore_model(self, record: Record) -> None:
-        self._load(record, self._model_tensors(own=False, frozen=False))
+        self._load(record, self._model_tensors(own=False, frozen=bool(record.of_kind("frozen"))))
 
     def largest_parcel(self) -> int:
         """A bound on the bytes of tensors that a neighbour has reason to send in one round."""
@@ -112,10 +111,13 @@ class Replica:
         if not all(vector.isfinite().all() for vector in vectors.values()):
             raise ValueError("holds values that are not finite")
         # The state's vectors may share memory, so they are replaced. The model's are filled.
-        self.state.shared |= {name: vector.to(self.state.x) for name, vector in vectors.items()}
+        for name, vector in vectors.items():
+            self.state.shared[name] = vector.to(self.state.x, copy=True)
         for kind in kinds.keys() - {"shared"}:
             for name, tensor in record.of_kind(kind).items():
                 kinds[kind][name].copy_(tensor)
+        if "frozen" in kinds:
+            self.learner.flat.forget_digest()
 
 
 def _require_like(found: Mapping[str, Tensor], expected: Mapping[str, Tensor]) -> None:

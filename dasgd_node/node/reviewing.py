@@ -2,11 +2,16 @@
 
 import math
 from collections.abc import Mapping
+from dataclasses import dataclass
 
-from pydantic import BaseModel, ConfigDict
+import torch
+from pydantic import BaseModel, ConfigDict, Field
 
+from dasgd_node.algorithm.mixing import Mixer
+from dasgd_node.node.disagreement import PROJECTIONS, distance, sketch
 from dasgd_node.node.record import Scores
 from dasgd_node.node.replica import Replica
+from dasgd_node.tasks.learner import Learner
 from dasgd_node.transport.group import Group
 
 # Test samples a peer scores during the run. The final score uses all of them.
@@ -18,6 +23,7 @@ class Marks(BaseModel):
 
     model_config = ConfigDict(allow_inf_nan=False)
 
+    sketch: list[float] = Field(min_length=PROJECTIONS, max_length=PROJECTIONS)
     means: Scores = {}
     counts: dict[str, int] = {}
     finite: bool = True
@@ -29,25 +35,57 @@ class Marks(BaseModel):
             elif name == "loss":
                 self.finite = False
 
+    @property
+    def local(self) -> Scores:
+        return {f"local_{n}": mean for n, mean in self.means.items() if n.startswith("test_")}
 
-def mark(replica: Replica, loss: float | None, final: bool = False) -> Marks:
-    """Score this peer's x on its own held-out and test samples."""
-    learner, x, marks = replica.learner, replica.state.x, Marks()
-    samples = replica.ledger.terms.samples[replica.own.peer]
+
+@dataclass(frozen=True)
+class Review:
+    # The network's means, identical at every member.
+    scores: Scores
+    # What is this peer's alone.
+    own: Scores
+    # The members that met a loss that is not finite.
+    broken: list[str]
+
+
+def mark(replica: Replica, loss: float | None, pooling: Mixer | None = None) -> Marks:
+    """Score this peer's model on its own held-out and test samples.
+
+    During the run `pooling` is given, and the test scores are those of x's running average, if
+    the method keeps one. They then show about what stopping now would give.
+    """
+    learner, state, final = replica.learner, replica.state, pooling is None
+    marks, samples = Marks(sketch=sketch(state.x)), replica.ledger.terms.samples[replica.own.peer]
     marks.add("train_", samples, {"loss": math.nan if loss is None else loss})
-    held = learner.evaluate(x, learner.samples.held_out(), final)
+    held = learner.evaluate(state.x, learner.samples.held_out(), final)
     # A held-out slice stands for all of its peer's samples.
     marks.add("held_out_", samples, held[1])
-    if learner.samples.has_test:
-        tests = learner.samples.test(None if final else INTERIM_TEST_SAMPLES)
-        marks.add("test_", *learner.evaluate(x, tests, final))
+    tests = learner.samples.test(None if final else INTERIM_TEST_SAMPLES)
+    if pooling and "average" in state.shared and state.progress.iteration:
+        with learner.buffers_kept():
+            learner.calibrate(state.shared["average"], state.progress.iteration)
+            pool_statistics(pooling, learner)
+            marks.add("test_", *learner.evaluate(state.shared["average"], tests))
+    elif learner.samples.has_test:
+        marks.add("test_", *learner.evaluate(state.x, tests, final))
     else:
         marks.add("test_", *held)
     return marks
 
 
-def combine(group: Group, own: Marks) -> tuple[Scores, list[str]]:
-    """The network's means, identical at every member, and who met a loss that is not finite."""
+def pool_statistics(mixer: Mixer, learner: Learner) -> None:
+    """Make BatchNorm's statistics the network's. Variances do not average; moments do."""
+    mean, variance = learner.running_statistics.read()
+    wide = mean.cpu().double()
+    moments = learner.weight * torch.cat([wide, variance.cpu().double() + wide**2])
+    # Statistics that overflowed must fail the scoring, and not get this peer dropped.
+    wide, square = mixer.mix("y", moments.nan_to_num_(0, 0, 0)).view(2, len(mean))
+    learner.running_statistics.write(wide.to(mean), (square - wide**2).to(mean))
+
+
+def combine(group: Group, own: Marks) -> Review:
     everyone = group.gather(own, Marks)
     scores = {}
     for name in dict.fromkeys(name for marks in everyone.values() for name in marks.means):
@@ -56,4 +94,6 @@ def combine(group: Group, own: Marks) -> tuple[Scores, list[str]]:
         ]
         if total := sum(count for count, _ in parts):
             scores[name] = sum(count / total * mean for count, mean in parts)
-    return scores, [peer for peer, marks in everyone.items() if not marks.finite]
+    apart = distance(own.sketch, [marks.sketch for marks in everyone.values()])
+    broken = [peer for peer, marks in everyone.items() if not marks.finite]
+    return Review(scores, own.local | {"disagreement": apart}, broken)

@@ -17,7 +17,7 @@ def status_of(
         state=phase,
         links=mesh.links(),
         members=members,
-        hung=phase != "loading" and mesh.barred(mesh.me) is not None,
+        hung=phase != "loading" and mesh.hung,
         bytes_sent=mesh.bytes_sent,
         stepsize=latest.get("stepsize"),
         loss=latest.get("loss"),

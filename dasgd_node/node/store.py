@@ -11,6 +11,7 @@ from dasgd_node.errors import DasgdError, StorageError
 from dasgd_node.node.folder import (
     CHECKPOINT,
     MODEL,
+    SETUP,
     SUMMARY,
     RunFolder,
     replace_file,
@@ -22,6 +23,8 @@ from dasgd_node.node.replica import Replica
 from dasgd_node.node.summary import summarise
 from dasgd_node.transport.handshake import differences
 from dasgd_node.transport.mesh import Mesh
+
+_TOTALS = ("seconds", "gradient_seconds", "waiting_seconds", "bytes_sent")
 
 
 class Store:
@@ -36,6 +39,9 @@ class Store:
             self.own = (self.header and self.header.own) or own
             self._before = self.own.model_copy()
             self._folder.open_metrics(keep=self.own.metrics_bytes)
+            setup = {"id": own.peer, "weights": mesh.declared.rows, "settings": own.settings}
+            if not self.has_result:
+                replace_json(path / SETUP, setup)
         except DasgdError:
             self.close()
             raise
@@ -60,13 +66,17 @@ class Store:
 
     def add_metrics(self, row: dict[str, Any]) -> None:
         self._count()
-        row |= {"seconds": round(self.own.seconds, 3), "bytes_sent": self.own.bytes_sent}
+        row |= {key: round(getattr(self.own, key), 3) for key in _TOTALS}
         self._folder.add_metrics(row)
+
+    def add_event(self, entry: dict[str, Any]) -> None:
+        self._count()
+        self._folder.add_event(entry | {"seconds": round(self.own.seconds, 3)})
 
     def checkpoint(self, replica: Replica) -> None:
         self._count()
         self.own.metrics_bytes = self._folder.sync_metrics()
-        replace_file(self._folder.path / CHECKPOINT, replica.record(own=True, frozen=True).pack())
+        replace_file(self._folder.path / CHECKPOINT, replica.record(own=True, frozen=True).write)
         self._saved_at = time.monotonic()
 
     def save_result(
@@ -92,12 +102,13 @@ class Store:
     def _count(self) -> None:
         self.own.seconds = self._before.seconds + time.monotonic() - self._opened
         self.own.bytes_sent = self._before.bytes_sent + self._mesh.bytes_sent
+        self.own.waiting_seconds = self._before.waiting_seconds + self._mesh.seconds_waited
 
     def _read(self, own: Own) -> Record | None:
-        if (data := self._folder.read_checkpoint()) is None:
+        if (path := self._folder.find_checkpoint()) is None:
             return None
         try:
-            record = Record.unpack(data)
+            record = Record.read(path)
         except ValueError as error:
             raise self._unusable(str(error)) from None
         saved = record.header.own

@@ -26,6 +26,8 @@ def summarise(replica: Replica, own_scores: Scores, error: DasgdError | None) ->
         "stepsize": current_stepsize(progress),
         "backoffs": progress.backoffs,
         "seconds": round(own.seconds, 2),
+        "gradient_seconds": round(own.gradient_seconds, 2),
+        "waiting_seconds": round(own.waiting_seconds, 2),
         "bytes_sent": own.bytes_sent,
         "device": str(replica.state.x.device),
         "precision": str(replica.learner.precision).removeprefix("torch."),
@@ -39,5 +41,4 @@ def summarise(replica: Replica, own_scores: Scores, error: DasgdError | None) ->
     if error:
         return summary | {"error": str(error)}
     tested = {name: score for name, score in ledger.scores.items() if name.startswith("test_")}
-    local = {f"local_{name}": own_scores[name] for name in tested if name in own_scores}
-    return summary | tested | local
+    return summary | {"train_loss": ledger.scores.get("train_loss")} | tested | own_scores

@@ -1,6 +1,5 @@
 """Iterations within one view, and the decisions that all members take together."""
 
-import logging
 import math
 from collections.abc import Callable
 from concurrent.futures import Executor
@@ -11,13 +10,12 @@ from dasgd_node.algorithm import recovery
 from dasgd_node.algorithm.mixing import Mixer
 from dasgd_node.algorithm.settling import current_stepsize
 from dasgd_node.errors import DivergedError
+from dasgd_node.node.journal import Event
 from dasgd_node.node.record import Scores
 from dasgd_node.node.replica import Replica
 from dasgd_node.node.reviewing import combine, mark
 from dasgd_node.topology.rounds import training_plan
 from dasgd_node.transport.group import Group
-
-log = logging.getLogger("dasgd")
 
 # The bits of a ballot, as the wire schema lists them.
 STEPPING, CHECKPOINT, HURRY, TROUBLE = 1, 2, 4, 8
@@ -33,6 +31,7 @@ class Hooks:
     wishes: Callable[[], int]
     checkpoint: Callable[[Group], None]
     report: Callable[[dict[str, Any]], None]
+    event: Callable[[int, Event, str], None]
 
 
 class Training:
@@ -113,7 +112,8 @@ class Training:
 
     def _review(self, loss: float | None) -> Scores:
         replica, progress = self._replica, self._state.progress
-        scores, broken = combine(self._group, mark(replica, loss))
+        review = combine(self._group, mark(replica, loss, self._mixer))
+        scores, broken = review.scores, review.broken
         if broken:
             self._back_off(f"the loss at {', '.join(broken)} was not finite")
         elif replica.method.adaptive and recovery.has_blown_up(progress, scores):
@@ -127,7 +127,7 @@ class Training:
                 replica.stopping.after_review(progress, scores["train_loss"])
         replica.ledger.scores = scores
         replica.commit(self._group.view)
-        return scores
+        return scores | review.own
 
     def _troubled_members(self) -> list[str]:
         answers = self._group.gather(self._state.progress.troubled, bool)
@@ -141,12 +141,8 @@ class Training:
                 f"training diverged at iteration {progress.iteration}: {cause}. "
                 "Check the model and the loss for a division by zero, and the inputs' scale"
             )
-        log.warning(
-            "%s; back to the last good point, with stepsizes of at most %.2g",
-            cause,
-            progress.ceiling,
-            extra={"peer": self._group.me},
-        )
+        remedy = f"back to the last good point, with stepsizes of at most {progress.ceiling:.2g}"
+        self._hooks.event(progress.iteration, "backed_off", f"{cause}; {remedy}")
         self._learner.norms.forget()
         replica.own.tracking = False
         replica.commit(self._group.view)
@@ -154,6 +150,7 @@ class Training:
 
     def _report(self, loss: float | None, scores: Scores) -> None:
         progress = self._state.progress
+        self._replica.own.gradient_seconds += self._learner.lap()
         self._hooks.report(
             {
                 "iteration": progress.iteration,

@@ -1,6 +1,7 @@
 """A model's trained parameters as one vector."""
 
 import hashlib
+from collections.abc import Iterable
 from functools import cached_property
 
 import torch
@@ -29,6 +30,13 @@ def _flaw(tensor: object) -> str | None:
     if tensor.layout != torch.strided:
         return "is sparse; make it dense, or a buffer with persistent=False"
     return "is complex; store it with torch.view_as_real" if tensor.is_complex() else None
+
+
+def digest(tensors: Iterable[Tensor]) -> str:
+    total = hashlib.sha256()
+    for tensor in tensors:
+        total.update(tensor.cpu().reshape(-1).contiguous().view(torch.uint8).numpy().data)
+    return total.hexdigest()
 
 
 class FlatModel:
@@ -85,7 +93,4 @@ class FlatModel:
     @cached_property
     def frozen_digest(self) -> str:
         """Lets peers skip sending frozen weights that they already share."""
-        digest = hashlib.sha256()
-        for tensor in self.frozen.values():
-            digest.update(tensor.cpu().reshape(-1).contiguous().view(torch.uint8).numpy().data)
-        return digest.hexdigest()
+        return digest(self.frozen.values())

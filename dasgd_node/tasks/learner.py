@@ -1,7 +1,9 @@
 """A model and one peer's data, as a function from a flat vector to a gradient and to scores."""
 
 import math
-from collections.abc import Iterable, Mapping
+import time
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -25,7 +27,8 @@ from dasgd_node.topology.settings import Training
 # Below this many multiplications a batch, converting to bfloat16 costs more than it saves.
 BFLOAT16_WORK = 2e8
 BFLOAT16_COSINE = 0.98
-CALIBRATION_BATCHES = 16
+# During the run, and at its end.
+CALIBRATION_BATCHES = (4, 16)
 
 
 class Learner:
@@ -51,7 +54,7 @@ class Learner:
         self._model = model.to(device)
         self._exact_gradients = terms.batch_size is None
         self._batches: tuple[int, list[Batch]] = (-1, [])
-        self._bfloat16 = False
+        self._bfloat16, self._seconds = False, 0.0
         trial = samples.trial().to(device, self._dtype)
         trial.require_finite()
         with blaming("the model cannot take a batch"):
@@ -88,7 +91,7 @@ class Learner:
 
     def gradient(self, x: Tensor, iteration: int) -> tuple[Tensor, float, Tensor]:
         """This peer's weighted gradient, its loss and its weighted BatchNorm moments."""
-        key = 0 if self._exact_gradients else iteration
+        began, key = time.monotonic(), 0 if self._exact_gradients else iteration
         if self._batches[0] != key:
             batches = self.samples.training(iteration)
             self._batches = key, [batch.to(self._device, self._dtype) for batch in batches]
@@ -107,6 +110,7 @@ class Learner:
         moments = self.norms.moments()
         if self.weight != 1:
             gradient, moments = gradient.mul_(self.weight), moments * self.weight
+        self._seconds += time.monotonic() - began
         return gradient, loss, moments
 
     @torch.no_grad()
@@ -130,15 +134,32 @@ class Learner:
         return count, {name: total / count for name, total in sums.items() if count}
 
     @torch.no_grad()
-    def calibrate(self, x: Tensor, iteration: int) -> None:
-        """Measure BatchNorm's statistics again, in the saved model's own precision."""
-        if self._bfloat16:
+    def calibrate(self, x: Tensor, iteration: int, final: bool = False) -> None:
+        """Measure BatchNorm's statistics at x. The final model needs that only after bfloat16."""
+        if self._bfloat16 or not final:
             self.flat.write(x)
-            later = range(iteration, iteration + CALIBRATION_BATCHES)
+            later = range(iteration, iteration + CALIBRATION_BATCHES[final])
             batches = (batch for t in later for batch in self.samples.training(t))
+            bfloat16 = self._bfloat16 and not final
             self.norms.measure(
-                self._output(b.to(self._device, self._dtype), False) for b in batches
+                self._output(b.to(self._device, self._dtype), bfloat16) for b in batches
             )
+
+    @contextmanager
+    def buffers_kept(self) -> Iterator[None]:
+        """Undo whatever happens to the model's buffers meanwhile."""
+        kept = {name: buffer.clone() for name, buffer in self._model.named_buffers()}
+        try:
+            yield
+        finally:
+            for name, buffer in self._model.named_buffers():
+                if name in kept and kept[name].shape == buffer.shape:
+                    buffer.detach().copy_(kept[name])
+
+    def lap(self) -> float:
+        """The seconds spent on gradients since the last call."""
+        seconds, self._seconds = self._seconds, 0.0
+        return seconds
 
     def state_dict(self, x: Tensor) -> dict[str, Tensor]:
         """The model at x, as plain PyTorch loads it."""

@@ -63,6 +63,7 @@ class Mesh:
         self.me, self.declared, self.leaving = me, declared, leaving
         self.parcel_limit = MAX_NOTES_BYTES
         self.bytes_sent = 0
+        self.seconds_waited = 0.0
         self._busy_timeout = busy_timeout
         self._changed = threading.Condition(lock)
         self._roster = Roster(me, declared)
@@ -71,11 +72,16 @@ class Mesh:
         self._bans: dict[str, float] = {}
         self._active = time.monotonic()
 
+    @property
+    def hung(self) -> bool:
+        """Whether the node has been inside one computation for too long."""
+        return time.monotonic() - self._active > self._busy_timeout
+
     # For links.
 
     def barred(self, peer: str) -> str | None:
         """Why no link to `peer` is wanted now, if that is so."""
-        if time.monotonic() - self._active > self._busy_timeout:
+        if self.hung:
             return f"{self.me} has been busy for over {self._busy_timeout:g} s and counts as hung"
         if time.monotonic() < self._bans.get(peer, 0):
             return f"{self.me} has dropped {peer} for now: {self._trouble[peer]}"
@@ -189,8 +195,10 @@ class Mesh:
             return True
 
     def _wait(self, seconds: float) -> None:
+        began = time.monotonic()
         self._changed.wait(seconds)
         self._active = time.monotonic()
+        self.seconds_waited += self._active - began
 
     def _send(self, connection: Connection, frames: list[bytes]) -> None:
         self.bytes_sent += sum(map(len, frames))

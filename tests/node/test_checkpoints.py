@@ -30,7 +30,8 @@ def interrupt(document, out, at):
 
 def trace(folder):
     """The metrics, without what depends on the clock or on meeting again."""
-    return [row | {"seconds": 0, "bytes_sent": 0} for row in metrics(folder)]
+    totals = ("seconds", "gradient_seconds", "waiting_seconds", "bytes_sent")
+    return [row | dict.fromkeys(totals) for row in metrics(folder)]
 
 
 @pytest.mark.parametrize(
@@ -97,8 +98,8 @@ def test_a_checkpoint_of_other_settings_or_a_later_format_is_refused(tmp_path, m
     interrupt(noisy(count=2), tmp_path, 3)
     with pytest.raises(StorageError, match=r"training.seed differs: 42 at the checkpoint, 7"):
         simulated(noisy(count=2, seed=7), tmp_path)
-    monkeypatch.setattr(record, "FORMAT", 0)
-    with pytest.raises(StorageError, match="has format 1, and this release reads 0"):
+    monkeypatch.setattr(record, "FORMAT", 1)
+    with pytest.raises(StorageError, match="has format 2, and this release reads up to 1"):
         simulated(noisy(count=2), tmp_path)
 
 
