@@ -1,0 +1,1 @@
+"""The speed benchmark: dasgd beside Flower and NVFlare, on one machine."""

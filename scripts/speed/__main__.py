@@ -1,0 +1,93 @@
+"""Time dasgd beside Flower and NVFlare, on an idle Linux machine.
+
+    python -m venv .peers && .peers/bin/pip install -r scripts/speed/requirements.txt
+    python -m scripts.speed all tables
+
+Each measurement adds a line to OUT/results.jsonl. `tables` prints the newest of each as Markdown.
+`all` is every case but `search`, whose results are the default learning rates.
+"""
+
+import argparse
+import signal
+import sys
+from importlib import import_module
+from pathlib import Path
+from types import ModuleType
+
+from scripts.speed.bench import Bench
+from scripts.speed.markdown import markdown
+
+ALL = (
+    *("loopback", "links", "links-accuracy", "iteration"),
+    *("overhead", "memory", "straggler", "scale"),
+)
+CASES: dict[str, ModuleType] = {
+    name: import_module(f"scripts.speed.cases.{name.replace('-', '_')}")
+    for name in (*ALL, "search")
+}
+NEED_PEERS = {"loopback", "links", "iteration", "search"}
+
+
+def parse() -> argparse.Namespace:
+    summaries = (f"  {name:16}{case.__doc__.splitlines()[0]}" for name, case in CASES.items())
+    parser = argparse.ArgumentParser(
+        prog="python -m scripts.speed",
+        description=__doc__,
+        epilog="cases:\n" + "\n".join(summaries),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+
+    def option(name: str, kind: type, default: object, meaning: str, **more: str) -> None:
+        shown = " (default: %(default)s)" if default else ""
+        parser.add_argument(name, type=kind, default=default, help=meaning + shown, **more)
+
+    parser.add_argument("cases", nargs="+", choices=[*CASES, "all", "tables"], metavar="CASE")
+    option("--out", Path, "runs/speed", "the folder of results, runs and shards")
+    option("--data", Path, "data", "holds, or receives, the folders mnist and cifar10")
+    option("--peers", Path, ".peers/bin/python", "the Python that has Flower and NVFlare")
+    option("--only", str, [], "measure only what has all these words in its labels", nargs="+")
+    option("--deadline", float, 600, "seconds after which a measurement is given up")
+    option("--mnist-rate", float, 0.03, "Flower's learning rate")
+    option("--cifar10-rate", float, 0.03, "Flower's learning rate")
+    option("--rates", float, [0.03, 0.1, 0.01], "the rates that `search` tries", nargs="+")
+    option("--rounds", int, 20, "Flower's rounds at most")
+    option("--epochs", float, None, "for links-accuracy (10), overhead (2) and straggler (2)")
+    option("--iterations", int, None, "for iteration, memory and scale; at least 3")
+    option("--launched", int, [8, 16, 32], "sizes of gRPC networks in `scale`", nargs="*")
+    option("--simulated", int, [64, 256], "sizes of simulated networks in `scale`", nargs="*")
+    option("--limit", int, None, "for a trial: training samples in all")
+    option("--target", float, None, "for a trial: the accuracy to reach, as a fraction")
+    options = parser.parse_args()
+    options.cases = [case for name in options.cases for case in (ALL if name == "all" else [name])]
+    options.peers = options.peers.absolute()
+    if NEED_PEERS & set(options.cases) and not options.peers.is_file():
+        parser.error(f"{options.peers} is missing; --help says how to make it")
+    if options.iterations is not None and options.iterations < 3:
+        parser.error("--iterations must be at least 3")
+    return options
+
+
+def print_tables(bench: Bench) -> None:
+    for name, case in CASES.items():
+        if rows := bench.results(name):
+            print(f"## {name}\n\n{case.__doc__.strip()}\n")
+            if measured := [row for row in rows if "failure" not in row]:
+                print(markdown(case.table(measured)), end="\n\n")
+            for row in rows:
+                if "failure" in row:
+                    print(f"{', '.join(map(str, row['labels'].values()))}: {row['failure']}\n")
+
+
+def main() -> int:
+    bench = Bench(parse())
+    # An exit unwinds the stack, which kills the processes of the measurement in progress.
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, lambda received, _: sys.exit(128 + received))
+    for case in bench.options.cases:
+        bench.case = case
+        (print_tables if case == "tables" else CASES[case].run)(bench)
+    return 1 if bench.failures else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
