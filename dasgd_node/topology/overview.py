@@ -1,5 +1,6 @@
 """What a topology implies, without loading a model."""
 
+from dasgd_node.topology.methods import OUTLINES
 from dasgd_node.topology.model import PAPER_MODEL_SIZES
 from dasgd_node.topology.rounds import MIX_X_EVERY, PROBE_EVERY, training_plan
 from dasgd_node.topology.schema import Topology
@@ -8,10 +9,13 @@ from dasgd_node.topology.schema import Topology
 def copies_an_iteration(topology: Topology) -> float:
     """How many times an iteration a peer sends each neighbour the trained values."""
     plan = training_plan(topology.weights, topology.algorithm)
-    auto = topology.algorithm.name == "auto"
-    x = 1 / MIX_X_EVERY if auto and plan.exact else 1
-    y2 = 0 if topology.training.batch_size == "full" else 1 / PROBE_EVERY if auto else 1
-    return len(plan.steps) * (x + 1 + y2)
+    outline, full = OUTLINES[topology.algorithm.name], topology.training.batch_size == "full"
+    vectors: float = outline.vectors[full]
+    if topology.algorithm.name == "auto":
+        vectors += (1 / MIX_X_EVERY if plan.exact else 1) + (0 if full else 1 / PROBE_EVERY)
+    elif not outline.reads("mixing_rounds"):
+        vectors += 1 / MIX_X_EVERY
+    return len(plan.steps) * vectors
 
 
 def overview(topology: Topology) -> dict[str, str]:
@@ -19,17 +23,20 @@ def overview(topology: Topology) -> dict[str, str]:
     weights, algorithm = topology.weights, topology.algorithm
     degrees = [len(row) for row in weights.rows.values()]
     plan = training_plan(weights, algorithm)
-    if algorithm.name == "paper":
+    if OUTLINES[algorithm.name].reads("mixing_rounds"):
         result = f"W^{algorithm.mixing_rounds}"
+    elif plan.exact:
+        result = "the exact average"
     else:
-        result = "the exact average" if plan.exact else "the average to 1% (Chebyshev)"
+        result = f"the average to {'1%' if algorithm.name == 'auto' else 'rounding'} (Chebyshev)"
+    rounds = "1 round gives" if len(plan.steps) == 1 else f"{len(plan.steps)} rounds give"
     copies = copies_an_iteration(topology) * max(degrees)
     values = PAPER_MODEL_SIZES.get(topology.model.name or "")
     megabytes = copies * (values or 1e6) * (8 if topology.training.dtype == "float64" else 4) / 1e6
     return {
         "graph": f"{len(degrees)} peers, {sum(degrees) // 2} edges, diameter {weights.diameter}",
         "spectral gap": f"{1 - weights.rho:.4g} (rho = {weights.rho:.4g})",
-        "mixing": f"{algorithm.name}: {len(plan.steps)} rounds give {result}",
+        "mixing": f"{algorithm.name}: {rounds} {result}",
         "traffic": f"the busiest peer sends {copies:.3g} model copies an iteration: "
         f"{megabytes:.3g} MB{'' if values else ' for each million trained values'}",
         "quorum": f"{topology.quorum} connected peers go on if others fail",

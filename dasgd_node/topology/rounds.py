@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from dasgd_node.topology.methods import OUTLINES
 from dasgd_node.topology.settings import Algorithm
 from dasgd_node.topology.weights import Weights
 
@@ -18,6 +19,8 @@ SAME_EIGENVALUE = 1e-12
 MAX_MAGNIFICATION = 1000.0
 # The share of the peers' disagreement that Chebyshev rounds may leave in training.
 TRAINING_RESIDUAL = 0.01
+# The same for a centralised method, where it is as small as float32's rounding.
+CENTRALISED_RESIDUAL = 1e-7
 # Iterations between the times that `auto` sends y2.
 PROBE_EVERY = 8
 # Under exact averaging all nodes take the same step, and only rounding moves them apart.
@@ -34,10 +37,10 @@ class Plan:
 
 
 def training_plan(weights: Weights, algorithm: Algorithm) -> Plan:
-    """The mixing that one of Algorithm 1's inner loops stands for."""
-    if algorithm.name == "paper":
+    """What the method does each time that it mixes a vector."""
+    if OUTLINES[algorithm.name].reads("mixing_rounds"):
         return power(weights, algorithm.mixing_rounds)
-    return average(weights, TRAINING_RESIDUAL)
+    return average(weights, TRAINING_RESIDUAL if algorithm.name == "auto" else CENTRALISED_RESIDUAL)
 
 
 def power(weights: Weights, exponent: int) -> Plan:

@@ -62,7 +62,7 @@ class Topology(Section):
 
     @property
     def settles(self) -> bool:
-        """Whether the run winds down by itself. Without that or a budget, `paper` never ends."""
+        """Whether the run winds down by itself. Without that or a budget, it might never end."""
         if self.algorithm.settle is not None:
             return self.algorithm.settle
         return self.algorithm.name == "auto" or not (

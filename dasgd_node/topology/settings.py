@@ -2,31 +2,51 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import AfterValidator, Field, field_validator, model_serializer, model_validator
 
 from dasgd_node.topology.fields import AnyCase, Count, Positive, Section, suggestion
+from dasgd_node.topology.methods import OUTLINES, method_name
 
 LOSSES = ("cross_entropy", "mse", "bce")
 
 
 class Algorithm(Section):
-    """The update rule."""
+    """The update rule. A baseline has defaults of its own."""
 
-    name: Annotated[Literal["auto", "paper"], AnyCase] = "auto"
+    name: Annotated[str, AfterValidator(method_name)] = Field(
+        "auto", json_schema_extra={"enum": [*OUTLINES]}
+    )
     beta: float = Field(1.3, gt=1, lt=1.36, description="Line 16: the stepsize's fastest growth.")
     r: float = Field(0.99, gt=0, lt=1, description="Line 16: the safety factor.")
-    mixing_rounds: int = Field(10, ge=1, le=10_000, description="M, for `paper` only.")
+    mixing_rounds: int = Field(10, ge=1, le=10_000, description="M: rounds of averaging by W.")
     initial_stepsize: Positive = 1e-3
+    decay: float | None = Field(
+        None, ge=0, le=1, description="A baseline's stepsize is initial_stepsize / (t + 1)^decay."
+    )
     tau: Positive = Field(1e-9, description="A node stops when its stepsize falls below this.")
     settle: bool | None = Field(
-        None, description="Wind down and stop. On for `auto`, and for `paper` without a budget."
+        None, description="Wind down and stop. On for `auto`, and for others without a budget."
     )
 
     @model_validator(mode="after")
-    def _consistent(self) -> Self:
-        if self.name == "auto" and "mixing_rounds" in self.model_fields_set:
-            raise ValueError("`auto` picks its own rounds; drop mixing_rounds or use `name: paper`")
+    def _fit_the_method(self) -> Self:
+        outline, given = OUTLINES[self.name], self.model_fields_set
+        if unused := sorted(key for key in given if not outline.reads(key)):
+            users = (f"`name: {name}`" for name, o in OUTLINES.items() if o.reads(unused[0]))
+            raise ValueError(
+                f"`{self.name}` does not use {unused[0]}; drop it, or use {' or '.join(users)}"
+            )
+        # Written past pydantic, so that they stay unset and do not follow a change of name.
+        vars(self).update({k: value for k, value in outline.defaults.items() if k not in given})
         return self
+
+    @model_serializer(mode="wrap")
+    def _used_keys(self, dump: Any) -> dict[str, Any]:
+        # `auto` keeps them all, since its stored checkpoints list mixing_rounds.
+        reads = OUTLINES[self.name].reads
+        return {
+            key: value for key, value in dump(self).items() if reads(key) or self.name == "auto"
+        }
 
 
 class Training(Section):
@@ -46,6 +66,9 @@ class Training(Section):
     loss: str | None = Field(None, description="cross_entropy, mse, bce or `module:function`.")
     metric: str | None = Field(None, description="`module:function`, reported beside the loss.")
     evaluate_every: Count | None = Field(None, description="Iterations between evaluations.")
+    pace: Annotated[Literal["auto", "fixed"], AnyCase] | None = Field(
+        None, description="`fixed` keeps `auto` from adapting to slow links and devices."
+    )
 
     @field_validator("batch_size", mode="wrap")
     @classmethod

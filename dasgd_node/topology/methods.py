@@ -1,0 +1,52 @@
+"""What is known of each method without importing torch: its names, settings and traffic."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from dasgd_node.topology.fields import suggestion
+
+# The keys of `algorithm` that every method reads.
+COMMON_KEYS = ("name", "initial_stepsize", "tau", "settle")
+
+
+@dataclass(frozen=True)
+class Outline:
+    """A method that has no `mixing_rounds` averages exactly."""
+
+    # Its other keys, and any default of its own for a common one.
+    defaults: Mapping[str, float]
+    # The model-sized vectors that it mixes in each iteration, with minibatches and at full batch.
+    vectors: tuple[int, int] = (1, 1)
+    aliases: tuple[str, ...] = ()
+
+    def reads(self, key: str) -> bool:
+        return key in COMMON_KEYS or key in self.defaults
+
+
+OUTLINES = {
+    "auto": Outline({"beta": 1.3, "r": 0.99}),
+    "paper": Outline({"beta": 1.3, "r": 0.99, "mixing_rounds": 10}, (3, 2), ("algorithm-1",)),
+    "dsgd": Outline(
+        {"initial_stepsize": 0.1, "decay": 0.5, "mixing_rounds": 1},
+        aliases=("distributed-sgd", "decentralised-sgd"),
+    ),
+    "gradient-tracking": Outline(
+        {"initial_stepsize": 0.1, "decay": 0.0, "mixing_rounds": 1},
+        (2, 2),
+        ("gt", "dsgt", "stochastic-gt"),
+    ),
+    "dadam": Outline(
+        {"initial_stepsize": 0.01, "decay": 0.5, "mixing_rounds": 1}, aliases=("distributed-adam",)
+    ),
+    "adam": Outline({"decay": 0.0}, aliases=("centralised-adam",)),
+    "adaptive-sgd": Outline({}, (2, 1), ("adsgd",)),
+}
+
+
+def method_name(typed: str) -> str:
+    """The name in `OUTLINES` that a user's spelling stands for."""
+    word = "-".join(typed.lower().replace("_", " ").split()).replace("lized", "lised")
+    for name, outline in OUTLINES.items():
+        if word in (name, *outline.aliases):
+            return name
+    raise ValueError(f"unknown method '{typed}'; {suggestion(word, OUTLINES)}")
