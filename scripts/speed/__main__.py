@@ -1,6 +1,6 @@
 """Time dasgd beside Flower and NVFlare, on an idle Linux machine.
 
-    python -m venv .peers && .peers/bin/pip install -r scripts/speed/requirements.txt
+    python -m venv build/peers && build/peers/bin/pip install -r scripts/speed/requirements.txt
     python -m scripts.speed all tables
 
 Each measurement adds a line to OUT/results.jsonl. `tables` prints the newest of each as Markdown.
@@ -44,12 +44,12 @@ def parse() -> argparse.Namespace:
     parser.add_argument("cases", nargs="+", choices=[*CASES, "all", "tables"], metavar="CASE")
     option("--out", Path, "runs/speed", "the folder of results, runs and shards")
     option("--data", Path, "data", "holds, or receives, the folders mnist and cifar10")
-    option("--peers", Path, ".peers/bin/python", "the Python that has Flower and NVFlare")
+    option("--peers", Path, "build/peers/bin/python", "the Python that has Flower and NVFlare")
     option("--only", str, [], "measure only what has all these words in its labels", nargs="+")
     option("--deadline", float, 600, "seconds after which a measurement is given up")
-    option("--mnist-rate", float, 0.03, "Flower's learning rate")
+    option("--mnist-rate", float, 0.1, "Flower's learning rate")
     option("--cifar10-rate", float, 0.03, "Flower's learning rate")
-    option("--rates", float, [0.03, 0.1, 0.01], "the rates that `search` tries", nargs="+")
+    option("--rates", float, None, "rates for `search`, in place of its own three", nargs="+")
     option("--rounds", int, 20, "Flower's rounds at most")
     option("--epochs", float, None, "for links-accuracy (10), overhead (2) and straggler (2)")
     option("--iterations", int, None, "for iteration, memory and scale; at least 3")

@@ -1,15 +1,18 @@
 """Flower's learning rate, chosen by the rounds that the tuned client takes to the target."""
 
-from scripts.speed.bench import TARGETS, Bench
+from scripts.speed.bench import Bench
 from scripts.speed.flower import flower_to_target
 from scripts.speed.markdown import Cells
 from scripts.speed.processes import Row
 
+# The quickstart's own rate is 0.1.
+RATES = {"mnist": (0.03, 0.1, 0.3), "cifar10": (0.03, 0.1, 0.01)}
+
 
 def run(bench: Bench) -> None:
-    for data in TARGETS:
+    for data, rates in RATES.items():
         rounds = bench.options.rounds
-        for rate in bench.options.rates:
+        for rate in bench.options.rates or rates:
             labels = {"data": data, "rate": rate}
             row = bench.measure(labels, flower_to_target, data, "tuned", rate, rounds)
             if row.get("reached"):

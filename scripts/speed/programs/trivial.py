@@ -15,12 +15,12 @@ def model(shape: tuple[int]) -> nn.Module:
     return nn.Linear(shape[0], CLASSES)
 
 
-def _clusters(features: int, index: int, count: int) -> tuple[Tensor, Tensor]:
+def _clusters(features: int, spread: float, index: int, count: int) -> tuple[Tensor, Tensor]:
     centres = torch.randn(CLASSES, features, generator=torch.Generator().manual_seed(0))
     own = torch.Generator().manual_seed(1 + index)
     labels = torch.randint(CLASSES, (SAMPLES,), generator=own)
     noise = torch.randn(SAMPLES, features, generator=own)
-    return noise + centres[labels] * 3 / features**0.5, labels
+    return noise + spread * centres[labels], labels
 
 
-wide, narrow = partial(_clusters, WIDE), partial(_clusters, NARROW)
+wide, narrow = partial(_clusters, WIDE, 0.05), partial(_clusters, NARROW, 1.0)
