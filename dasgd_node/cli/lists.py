@@ -32,7 +32,7 @@ def keys_and_values(option: str, arguments: Sequence[str]) -> list[tuple[str, li
         # `a = 1,2` and `a 1 2` say the same.
         arguments[:2] = [f"{arguments[0]}={arguments[1].removeprefix('=')}"]
     groups: list[tuple[str, list[str]]] = []
-    for argument in arguments:
+    for argument in (part for whole in arguments for part in _cut_at_keys(whole)):
         if start := _KEY.fullmatch(argument):
             groups.append((start[1], [start[2]]))
         elif groups:
@@ -41,11 +41,21 @@ def keys_and_values(option: str, arguments: Sequence[str]) -> list[tuple[str, li
             raise InputError(f"{option}: '{argument}' is not KEY=VALUES, as in algorithm.r=0.5,0.9")
     pairs = []
     for key, typed in groups:
-        spaces = key.lower().split(".")[-1] not in _FREE_TEXT
+        spaces = not _is_free_text(key)
         if not (values := [_value(text, spaces) for text in items(typed, spaces)]):
             raise InputError(f"{option}: {key} has no values; write them as in {key}=1,2")
         pairs.append((key, values))
     return pairs
+
+
+def _is_free_text(key: str) -> bool:
+    return key.strip().lower().split(".")[-1] in _FREE_TEXT
+
+
+def _cut_at_keys(argument: str) -> list[str]:
+    if _is_free_text(argument.partition("=")[0]):
+        return [argument]
+    return re.split(r"(?<=[^,\s])[,\s]+(?=[A-Za-z][\w.\[\]-]*\s*=)", argument)
 
 
 def _value(text: str, spaces: bool) -> Any:

@@ -86,7 +86,8 @@ def started(caplog, monkeypatch):
 def test_the_command_prints_the_mean_and_interval_of_the_rows_that_it_writes(tmp_path):
     path = write_topology(tmp_path, ring(2, training={"iterations": 8}))
     options = shlex.split("--methods Auto, dsgd --vary beta=1.1, 1.2 --seeds 1,2")
-    result = dasgd("compare", path, "--out", tmp_path / "out", *options)
+    ascii_only = os.environ | {"PYTHONIOENCODING": "ascii"}
+    result = dasgd("compare", path, "--out", tmp_path / "out", *options, env=ascii_only)
     assert result.returncode == 0
     listing = json.loads((tmp_path / "out" / "comparison.json").read_text())
     assert listing["format"] == 1
@@ -318,6 +319,11 @@ def edges(*pairs):
 )
 def test_commas_and_spaces_both_separate_values(text):
     assert typed(text) == [("r", ["0.5", "0.9"])]
+
+
+@pytest.mark.parametrize("text", ["r=0.5 l2=0,1", "r=0.5,l2=0,1", "'r = 0.5, l2 = 0 1'"])
+def test_one_option_may_hold_several_keys(text):
+    assert typed(text) == [("r", ["0.5"]), ("l2", ["0", "1"])]
 
 
 def test_paths_keep_their_spaces_and_brackets_make_a_list():

@@ -1,5 +1,7 @@
 """Run methods or parameter values, times seeds, and compare them in a table and a CSV."""
 
+import io
+import sys
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
@@ -74,6 +76,8 @@ def run(arguments: Namespace) -> None:
             leaving=leave_on_signals(),
             watch=show,
         )
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")
     print()
     print_comparison(results)
     print(f"Each run is a row of {out / TABLE}")

@@ -2,14 +2,9 @@
 
 import csv
 import io
-import re
 import sys
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
-from typing import Any
-
-# What a spreadsheet would run as a formula. A signed number, or a lone sign, is harmless.
-_FORMULA = re.compile(r"[=@\t\r]|[-+](?![\d.,]*$)")
 
 
 def configure(parser: ArgumentParser) -> None:
@@ -33,6 +28,7 @@ def configure(parser: ArgumentParser) -> None:
 
 def run(arguments: Namespace) -> None:
     from dasgd_node.api.finished import weights_of
+    from dasgd_node.launch.comparison.spreadsheet import cell
     from dasgd_node.tasks.new_inputs import new_inputs
     from dasgd_node.tasks.prediction import Predictor
 
@@ -46,12 +42,4 @@ def run(arguments: Namespace) -> None:
     sure = not predictor.card.regression
     writer.writerow([inputs.heading, "prediction", *["probability"] * sure])
     for name, (prediction, probability) in zip(inputs.names, answers, strict=True):
-        writer.writerow([_cell(name), _cell(prediction), *[_cell(probability, ".4f")] * sure])
-
-
-def _cell(value: Any, style: str = "") -> str:
-    if isinstance(value, list):
-        return " ".join(_cell(part, style) for part in value)
-    if isinstance(value, str):
-        return f"'{value}" if _FORMULA.match(value) else value
-    return "" if value is None else format(value, style)
+        writer.writerow([cell(name), cell(prediction), *[cell(probability, ".4f")] * sure])

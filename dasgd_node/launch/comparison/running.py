@@ -51,7 +51,7 @@ def compare(
             if run.state == "unfinished":
                 due.setdefault(run.folder, run)
         if kept := len({run.folder for run in results}) - len(due):
-            log.info("%s has %d of the runs already, and lacks %d", out, kept, len(due))
+            log.info("%s has %d of the %d runs already", out, kept, kept + len(due))
         try_loading([run.case for run in due.values()], leaving)
         for number, run in enumerate(due.values(), 1):
             if leaving.is_set():
