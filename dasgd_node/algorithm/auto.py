@@ -1,13 +1,15 @@
 """The choices in which `auto` departs from `paper`. The loop is the same."""
 
+import torch
 from torch import Tensor
 
 from dasgd_node.algorithm.direction import Direction
+from dasgd_node.algorithm.interfaces import Objective
 from dasgd_node.algorithm.loop import Paper
-from dasgd_node.algorithm.method import Problem
-from dasgd_node.algorithm.mixing import norm
+from dasgd_node.algorithm.method import Problem, Step
+from dasgd_node.algorithm.mixing import Mixer, norm
 from dasgd_node.algorithm.state import Progress, State
-from dasgd_node.topology.rounds import PROBE_EVERY
+from dasgd_node.topology.rounds import MIX_X_EVERY, PROBE_EVERY
 
 CEILING = 0.01
 PROBE_FIRST = 40
@@ -34,9 +36,11 @@ class AutoExact(Paper):
 class Auto(AutoExact):
     """`auto` with minibatches."""
 
+    paced = True
+
     def __init__(self, problem: Problem) -> None:
         super().__init__(problem)
-        self._direction = Direction(problem.layout, problem.epoch, CEILING)
+        self._direction = Direction(problem.layout, problem.epoch, CEILING, problem.precision)
 
     def initial(self, x: Tensor) -> State:
         state = super().initial(x)
@@ -45,6 +49,19 @@ class Auto(AutoExact):
         state.shared["average"] = x.clone()
         self._direction.start(state)
         return state
+
+    def begin(self, state: State, objective: Objective, mixer: Mixer) -> float | None:
+        loss = super().begin(state, objective, mixer)
+        state.progress.unshared = state.progress.last_unshared = 0
+        return loss
+
+    def iterate(self, state: State, objective: Objective, mixer: Mixer) -> Step:
+        progress = state.progress
+        # Rounded trackers differ a little by node, and Line 16 would let the stepsizes drift apart.
+        if mixer.bits < 32 and progress.iteration % MIX_X_EVERY == 0:
+            own = torch.tensor([progress.stepsize], dtype=torch.float64)
+            progress.stepsize = max(float(mixer.mix("y", own)), 0.0)
+        return super().iterate(state, objective, mixer)
 
     def forget(self, state: State) -> None:
         self._direction.forget(state)

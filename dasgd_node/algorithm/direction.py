@@ -33,24 +33,33 @@ MAX_STEP_FACTOR = 5.0
 # How far past a random matrix's largest singular value a trained matrix's lies, at least.
 TRAINED_SPECTRUM = 1.5
 NEWTON_SCHULZ_STEPS = 5
+# In bfloat16 the Gram matrix soon loses its small eigenvalues, so it is formed anew in between.
+BFLOAT16_RUNS = (1, 2, 2)
 NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
 
 
-def orthogonalised(matrices: Tensor) -> Tensor:
-    """A stack of matrices with their singular values all moved to about 1."""
+def orthogonalised(matrices: Tensor, precision: torch.dtype | None = None) -> Tensor:
+    """A stack of matrices with their singular values all moved to about 1, in `precision`."""
     if matrices.shape[-2] > matrices.shape[-1]:
-        return orthogonalised(matrices.mT).mT
-    a, b, c = NEWTON_SCHULZ
-    wide = matrices / torch.linalg.matrix_norm(matrices, keepdim=True).clamp_min_(1e-20)
+        return orthogonalised(matrices.mT, precision).mT
+    size = torch.linalg.matrix_norm(matrices, keepdim=True).clamp_min_(1e-20)
+    wide = (matrices / size).to(precision or matrices.dtype)
+    for steps in BFLOAT16_RUNS if wide.dtype == torch.bfloat16 else [NEWTON_SCHULZ_STEPS]:
+        wide = _newton_schulz(wide, steps)
+    return wide
+
+
+def _newton_schulz(wide: Tensor, steps: int) -> Tensor:
     # Each step multiplies by a polynomial of the small Gram matrix, so the steps can run on
     # that alone and the wide matrix is touched only twice.
+    a, b, c = NEWTON_SCHULZ
     gram = wide @ wide.mT
     product = None
-    for step in range(NEWTON_SCHULZ_STEPS):
+    for step in range(steps):
         factor = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
         factor.diagonal(dim1=-2, dim2=-1).add_(a)
         product = factor if product is None else factor @ product
-        if step < NEWTON_SCHULZ_STEPS - 1:
+        if step < steps - 1:
             gram = factor @ gram @ factor
     assert product is not None
     return product @ wide
@@ -67,10 +76,18 @@ def looks_trained(matrices: Tensor) -> Tensor:
     return torch.linalg.matrix_norm(matrices @ probe) > TRAINED_SPECTRUM * edge
 
 
+def _reached(ahead: Tensor) -> Tensor:
+    """In place, 1 where a gradient has come. The rest, such as an unused head, does not decay."""
+    return ahead.sign_().abs_()
+
+
 class Direction:
     """`epoch` is in iterations, and `ceiling` is the largest stepsize."""
 
-    def __init__(self, layout: Layout, epoch: float, ceiling: float) -> None:
+    def __init__(
+        self, layout: Layout, epoch: float, ceiling: float, precision: torch.dtype
+    ) -> None:
+        self._precision = precision
         alike = itertools.groupby(layout.matrices)
         self._stacks = [(len(list(same)), *shape) for shape, same in alike]
         self._split = sum(map(math.prod, self._stacks))
@@ -80,7 +97,9 @@ class Direction:
     def start(self, state: State) -> None:
         """Fix where the matrices decay to: zero, or their start if the model was pretrained."""
         trained = any(looks_trained(stack).any() for stack in self._matrices(state.x))
-        state.shared["origin"] = state.x[: self._split] * trained
+        # An expanded zero takes no memory.
+        origin = state.x[: self._split].clone() if trained else state.x.new_zeros(())
+        state.shared["origin"] = origin.expand(self._split)
         self.forget(state)
 
     def forget(self, state: State) -> None:
@@ -98,18 +117,17 @@ class Direction:
     def __call__(self, state: State) -> Tensor:
         x, split, age = state.x, self._split, state.progress.age
         ahead = torch.lerp(state.y1, state.shared["momentum"], MOMENTUM)
-        # Values that no gradient has reached, such as an unused head's, are not worn away.
-        reached = ahead.sign().abs_()
-        strayed = (x[:split] - state.shared["origin"]).mul_(reached[:split])
-        for stack, pull in zip(self._matrices(ahead), self._matrices(strayed), strict=True):
+        stacks = (self._matrices(vector) for vector in (ahead, x, state.shared["origin"]))
+        for stack, values, origin in zip(*stacks, strict=True):
             size = MATRIX_STEP_RMS * math.sqrt(max(stack.shape[1:]))
             decay = min(self._matrix_decay, size / LEAST_REACH)
-            torch.add(pull.mul_(decay), orthogonalised(stack), alpha=size, out=stack)
+            step = orthogonalised(stack, self._precision)
+            _reached(stack).mul_(values - origin).mul_(decay).add_(step, alpha=size)
         if self._others:
             scale = (state.shared["squares"] / (1 - SQUARES_MOMENTUM**age)).sqrt_().add_(EPSILON)
             others = ahead[split:].div_(scale.mul_(1 - MOMENTUM ** (age + 1)))
             torch._foreach_mul_(others.split(self._others), self._step_factors(x[split:]))
-            others.addcmul_(x[split:], reached[split:], value=OTHER_DECAY)
+            others.addcmul_(x[split:], _reached(others.clone()), value=OTHER_DECAY)
         return ahead
 
     def _matrices(self, vector: Tensor) -> Iterator[Tensor]:

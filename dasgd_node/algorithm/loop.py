@@ -26,7 +26,7 @@ class Paper(Method):
     def begin(self, state: State, objective: Objective, mixer: Mixer) -> float | None:
         """Line 1."""
         g, loss, _ = finite_gradient(objective, state.x, state.progress.iteration)
-        y1 = mixer.mix("y", g.clone()) if self.adaptive else g
+        y1 = mixer.mix("y", g.clone(), len(g)) if self.adaptive else g
         state.shared["y1"] = y1
         state.corrections = {} if self.adaptive and mixer.exact else {"y1": y1 - g}
         state.progress.troubled |= loss is None
@@ -95,4 +95,6 @@ class Paper(Method):
 
 
 def _mix_together(mixer: Mixer, vectors: list[Tensor]) -> tuple[Tensor, ...]:
-    return mixer.mix("y", torch.cat(vectors)).split([len(vector) for vector in vectors])
+    """The last vector is the statistics, whose scales differ too much to share a rounding."""
+    lengths = [len(vector) for vector in vectors]
+    return mixer.mix("y", torch.cat(vectors), sum(lengths[:-1])).split(lengths)

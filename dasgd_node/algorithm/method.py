@@ -21,6 +21,8 @@ class Problem:
     exact_gradients: bool
     layout: Layout
     epoch: float
+    # What the gradients are computed in.
+    precision: torch.dtype
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,8 @@ class Method(ABC):
     adaptive = False
     # Whether peers count by their samples, which makes the objective that of the pooled data.
     pools = False
+    # Whether it can do with rounded vectors, local steps and smaller batches at slow devices.
+    paced = False
 
     def __init__(self, problem: Problem) -> None:
         self.settings, self.exact_gradients = problem.settings, problem.exact_gradients

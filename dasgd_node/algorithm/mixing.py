@@ -10,11 +10,14 @@ import torch
 from torch import Tensor
 
 from dasgd_node.algorithm.interfaces import Neighbours
+from dasgd_node.algorithm.packing import Packing
 from dasgd_node.topology.rounds import Plan
 
 Result = TypeVar("Result")
 # Far enough below the square root of float32's range that no round of mixing overflows a norm.
 LARGEST_NORM = 1e15
+# The values that are mixed at a time, which bounds the memory that an exchange takes.
+PIECE = 2**21
 
 
 def norm(vector: Tensor) -> float:
@@ -27,41 +30,62 @@ def is_sound(vector: Tensor) -> bool:
 
 
 class Mixer:
-    """Applies a plan. With an executor, mixing can run beside a computation."""
+    """Applies a plan. With an executor, mixing can run beside a computation.
+
+    y travels in `bits` a value. x, whose errors no later gradient mends, gets at least 16.
+    """
 
     def __init__(self, neighbours: Neighbours, plan: Plan, executor: Executor | None = None):
-        self.exact = plan.exact
+        self.exact, self.bits = plan.exact, 32
         self._neighbours, self._plan, self._executor = neighbours, plan, executor
 
-    def mix(self, symbol: str, vector: Tensor) -> Tensor:
-        """The plan's polynomial of W, applied to all nodes' vectors. May overwrite `vector`."""
-        if not len(vector):
+    def alone(self) -> "Mixer":
+        """The mixer of a node that has no neighbours."""
+        return Mixer(self._neighbours, Plan((), exact=True))
+
+    def mix(self, symbol: str, vector: Tensor, coarse: int = 0) -> Tensor:
+        """The plan's polynomial of W, applied to all nodes' vectors. May overwrite `vector`.
+
+        Only the first `coarse` values may be rounded on the way.
+        """
+        if not len(vector) or not self._plan.steps:
             return vector
-        shares, v = self._plan.shares, vector.cpu()
-        blend = v * shares[0] if shares else v
-        for done, step in enumerate(self._plan.steps, start=1):
-            received = self._neighbours.swap(symbol, v.numpy().view(np.uint8))
-            gaps = {peer: self._checked(peer, data, v).sub_(v) for peer, data in received.items()}
-            for peer, gap in gaps.items():
-                v.add_(gap, alpha=step * self._neighbours.edge_weights[peer])
-            if shares:
-                blend.add_(v, alpha=shares[done])
-        return blend.to(vector.device)
+        mixed, bits = vector.cpu(), max(self.bits, 16) if symbol == "x" else self.bits
+        for start in range(0, len(mixed), PIECE):
+            piece = mixed[start : start + PIECE]
+            self._mix_piece(symbol, piece, Packing(piece, bits, min(coarse - start, len(piece))))
+        return mixed.to(vector.device)
 
     def mix_during(
         self, symbol: str, vector: Tensor, work: Callable[[], Result]
     ) -> tuple[Tensor, Result]:
         """`mix` and `work`, at the same time where that is possible."""
         if self._executor is None:
-            return self.mix(symbol, vector), work()
-        mixing = self._executor.submit(self.mix, symbol, vector)
+            return self.mix(symbol, vector, len(vector)), work()
+        mixing = self._executor.submit(self.mix, symbol, vector, len(vector))
         result = work()
         return mixing.result(), result
 
-    def _checked(self, peer: str, data: np.ndarray, own: Tensor) -> Tensor:
-        if len(data) != own.nbytes:
-            self._neighbours.reject(peer, f"sent {len(data):,} bytes where {own.nbytes:,} were due")
-        theirs = torch.from_numpy(data).view(own.dtype)
+    def _mix_piece(self, symbol: str, v: Tensor, packing: Packing) -> None:
+        """Both ends of an edge use the values as they were sent, so rounding keeps the sum."""
+        shares = self._plan.shares
+        blend = v * shares[0] if shares else v
+        for done, step in enumerate(self._plan.steps, start=1):
+            data = packing.pack(v)
+            received, sent = self._neighbours.swap(symbol, data.numpy()), packing.unpack(data)
+            gaps = {
+                peer: self._checked(peer, d, packing).sub_(sent) for peer, d in received.items()
+            }
+            for peer, gap in gaps.items():
+                v.add_(gap, alpha=step * self._neighbours.edge_weights[peer])
+            if shares:
+                blend.add_(v, alpha=shares[done])
+        v.copy_(blend)
+
+    def _checked(self, peer: str, data: np.ndarray, packing: Packing) -> Tensor:
+        if len(data) != (due := packing.size):
+            self._neighbours.reject(peer, f"sent {len(data):,} bytes where {due:,} were due")
+        theirs = packing.unpack(torch.from_numpy(data))
         if not math.isfinite(norm(theirs)):
             self._neighbours.reject(peer, "sent values that are not finite")
         return theirs

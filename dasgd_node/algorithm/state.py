@@ -34,6 +34,9 @@ class Progress(BaseModel):
     backoffs: int = 0
     # The iteration of the last good x.
     anchored_at: int = 0
+    # With local steps: the iterations since the last exchange, and between the last two.
+    unshared: int = 0
+    last_unshared: int = 0
 
 
 @dataclass

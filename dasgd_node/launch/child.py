@@ -7,6 +7,7 @@ import os
 import signal
 import threading
 import time
+from functools import partial
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,7 @@ from dasgd_node.errors import DasgdError, Interrupted
 from dasgd_node.node.allocator import keep_freed_memory
 from dasgd_node.node.life import Node, Setup
 from dasgd_node.node.networked import run_networked, share_of_threads
+from dasgd_node.node.pacing import Timed
 from dasgd_node.topology.schema import Topology
 
 STATUS_SECONDS = 0.25
@@ -71,7 +73,7 @@ def run_child(topology: Topology, peer_id: str, out: Path, pipe: Connection, lea
 
     setup = Setup(topology, peer_id, out, local_index=topology.ids.index(peer_id))
     try:
-        node = run_networked(setup, leaving, watch, lambda error: reporter.send("error", error))
+        node = run_networked(setup, leaving, watch, partial(reporter.send, "error"), Timed.DEVICES)
     except DasgdError as error:
         return error.exit_code
     reporter.send("status", node.status().SerializeToString())

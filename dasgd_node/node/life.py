@@ -18,6 +18,7 @@ from dasgd_node.node.agreement import run_settings, shared_settings
 from dasgd_node.node.finishing import finish
 from dasgd_node.node.journal import Journal
 from dasgd_node.node.meeting import Standing
+from dasgd_node.node.pacing import Timed
 from dasgd_node.node.record import Own
 from dasgd_node.node.replica import Replica
 from dasgd_node.node.reviewing import mark
@@ -55,10 +56,16 @@ class Setup:
 class Node:
     """`executor` lets an exchange run beside a gradient."""
 
-    def __init__(self, setup: Setup, mesh: Mesh, executor: Executor | None = None) -> None:
+    def __init__(
+        self,
+        setup: Setup,
+        mesh: Mesh,
+        executor: Executor | None = None,
+        timed: Timed = Timed.NOTHING,
+    ) -> None:
         self.replica: Replica | None = None
         self._setup, self._topology, self._mesh = setup, setup.topology, mesh
-        self._executor = executor
+        self._executor, self._timed = executor, timed
         self._phase = "loading"
         self._latest: dict[str, Any] = {}
         self._group: Group | None = None
@@ -148,7 +155,7 @@ class Node:
         elif not replica.ledger.finished:
             self._phase = "training"
             hooks = Hooks(self._wishes, self._checkpoint, self._report, self._journal.event)
-            Training(group, replica, hooks, self._executor).run(tracking)
+            Training(group, replica, hooks, self._executor).run(tracking, self._timed)
             self._phase = "finishing"
             marks = finish(group, replica)
         if not self._saved:

@@ -10,6 +10,7 @@ import torch
 
 from dasgd_node.errors import DasgdError, DivergedError, InputError
 from dasgd_node.node.life import Node, Setup
+from dasgd_node.node.pacing import Timed
 from dasgd_node.topology.peers import is_loopback, split_address
 from dasgd_node.topology.schema import Topology
 from dasgd_node.transport.endpoint import Endpoint
@@ -43,6 +44,7 @@ def run_networked(
     leaving: Callable[[], bool],
     watch: Callable[[Node], None] = lambda node: None,
     on_failure: Callable[[DasgdError], None] = lambda error: None,
+    timed: Timed = Timed.LINKS,
 ) -> Node:
     """Run one node to the end.
 
@@ -52,7 +54,7 @@ def run_networked(
     topology.peer(setup.peer_id)
     mesh = Mesh(setup.peer_id, topology.weights, topology.network.busy_timeout, leaving)
     with ExitStack() as stack:
-        node = Node(setup, mesh, stack.enter_context(ThreadPoolExecutor(1, "dasgd-mix")))
+        node = Node(setup, mesh, stack.enter_context(ThreadPoolExecutor(1, "dasgd-mix")), timed)
         try:
             endpoint = stack.enter_context(
                 closing(Endpoint(topology, mesh, node.status, node.hurry))

@@ -101,10 +101,12 @@ class Record:
     def _sealed(self) -> dict[str, Tensor]:
         tensors, seen = {}, set()
         for name, given in self.tensors.items():
-            tensor = given.detach().cpu().contiguous()
-            # safetensors refuses tensors that share memory.
+            tensor = given.detach().cpu()
             memory = tensor.untyped_storage().data_ptr()
-            tensors[name] = tensor.clone() if memory in seen else tensor
+            # safetensors takes only plain tensors that share no memory.
+            if memory in seen or 0 in tensor.stride() or not tensor.is_contiguous():
+                tensor = torch.empty(tensor.shape, dtype=tensor.dtype).copy_(tensor)
+            tensors[name] = tensor
             seen.add(memory)
         text = bytearray(self.header.model_dump_json().encode())
         tensors["header"] = torch.frombuffer(text, dtype=torch.uint8)

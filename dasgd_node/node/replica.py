@@ -8,6 +8,7 @@ from torch import Tensor
 
 from dasgd_node.algorithm.catalogue import choose_method
 from dasgd_node.algorithm.method import Problem
+from dasgd_node.algorithm.pace import Pace
 from dasgd_node.algorithm.settling import Stopping
 from dasgd_node.node.record import Header, Ledger, Own, Record
 from dasgd_node.tasks.learner import Learner
@@ -27,9 +28,10 @@ class Replica:
 
     def __init__(self, topology: Topology, terms: Terms, learner: Learner, own: Own) -> None:
         self.learner, self.own = learner, own
-        self.ledger = Ledger(terms=terms)
+        self.ledger, self.pace = Ledger(terms=terms), Pace()
         training, exact = topology.training, terms.batch_size is None
-        self.method = choose_method(Problem(topology.algorithm, exact, learner.flat, terms.epoch))
+        problem = Problem(topology.algorithm, exact, learner.flat, terms.epoch, learner.precision)
+        self.method, self.training = choose_method(problem), training
         self.state = self.method.initial(learner.flat.read())
         budgets = [
             training.iterations,

@@ -1,5 +1,6 @@
 """What a node says of its run when it ends."""
 
+from dataclasses import asdict
 from typing import Any
 
 from dasgd_node.algorithm.settling import current_stepsize
@@ -32,6 +33,7 @@ def summarise(replica: Replica, own_scores: Scores, error: DasgdError | None) ->
         "device": str(replica.state.x.device),
         "precision": str(replica.learner.precision).removeprefix("torch."),
         "batch_size": ledger.terms.batch_size or "full",
+        "pace": asdict(replica.pace) | {"batch_size": replica.learner.samples.batch_size},
         "took_part": {
             peer: {"iterations": took_part[peer], "samples": samples}
             for peer, samples in ledger.terms.samples.items()

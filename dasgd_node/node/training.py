@@ -1,16 +1,19 @@
 """Iterations within one view, and the decisions that all members take together."""
 
 import math
+import time
 from collections.abc import Callable
 from concurrent.futures import Executor
 from dataclasses import dataclass
 from typing import Any
 
-from dasgd_node.algorithm import recovery
+from dasgd_node.algorithm import local_steps, recovery
+from dasgd_node.algorithm.method import Step
 from dasgd_node.algorithm.mixing import Mixer
 from dasgd_node.algorithm.settling import current_stepsize
 from dasgd_node.errors import DivergedError
 from dasgd_node.node.journal import Event
+from dasgd_node.node.pacing import Pacer, Timed
 from dasgd_node.node.record import Scores
 from dasgd_node.node.replica import Replica
 from dasgd_node.node.reviewing import combine, mark
@@ -41,22 +44,29 @@ class Training:
         self._group, self._replica, self._hooks = group, replica, hooks
         self._state, self._learner = replica.state, replica.learner
         settings, samples = replica.method.settings, replica.ledger.terms.samples
-        self._mixer = Mixer(group, training_plan(group.weights, settings), executor)
+        plan = training_plan(group.weights, settings)
+        self._mixer = Mixer(group, plan, executor)
+        self._pacer = Pacer(group, replica, plan, lambda news: self._tell("paced", news))
         batch = replica.ledger.terms.batch_size or TRUSTED_BATCH
         self._batch_trust = min(1.0, batch * len(group.members) / TRUSTED_BATCH)
         if replica.method.pools:
             present = sum(samples[member] for member in group.members)
             self._learner.weight = len(group.members) * samples[group.me] / present
 
-    def run(self, tracking: bool) -> None:
+    def run(self, tracking: bool, timed: Timed) -> None:
         """Iterate until all members have stopped, or the budget is spent."""
         group, replica, progress = self._group, self._replica, self._state.progress
+        self._pacer.start(timed)
+        self._take_pace()
         if not tracking:
             self._restart_trackers()
         while not replica.stopping.spent(progress):
             stepping = progress.stopped_at is None
             group.vote(STEPPING * stepping | TROUBLE * progress.troubled | self._hooks.wishes())
             self._iterate()
+            if self._pacer.is_due():
+                self._pacer.choose()
+                self._take_pace()
             if (votes := group.tally()) is None:
                 continue
             if votes & TROUBLE and (troubled := self._troubled_members()):
@@ -93,7 +103,7 @@ class Training:
         replica, state = self._replica, self._state
         self._release_held_out()
         stepsize = current_stepsize(state.progress)
-        step = replica.method.iterate(state, self._learner, self._mixer)
+        step = self._step()
         # Old statistics mislead while the model moves fast, and steady it once it has slowed.
         pace = current_stepsize(state.progress) / (state.progress.stepsize or 1)
         self._learner.norms.absorb(step.statistics, math.sqrt(pace) * self._batch_trust)
@@ -105,6 +115,24 @@ class Training:
                 scores = self._review(step.loss)
         finally:
             self._report(step.loss, scores)
+
+    def _step(self) -> Step:
+        method, state, steps = self._replica.method, self._state, self._replica.pace.local_steps
+        began, spent = time.monotonic() - self._group.seconds_waited, self._learner.seconds
+        if steps > 1:
+            step = local_steps.iterate(method, state, self._learner, self._mixer, steps)
+        else:
+            step = method.iterate(state, self._learner, self._mixer)
+        busy = time.monotonic() - self._group.seconds_waited - began
+        self._pacer.note(busy, gradient=self._learner.seconds - spent)
+        self._replica.own.gradient_seconds += self._learner.seconds - spent
+        return step
+
+    def _take_pace(self) -> None:
+        pace, progress = self._replica.pace, self._state.progress
+        self._mixer.bits = pace.bits
+        if progress.unshared and pace.local_steps == 1:
+            self._begin()
 
     def _release_held_out(self) -> None:
         if not self._replica.stopping.watches_held_out(self._state.progress):
@@ -142,15 +170,17 @@ class Training:
                 "Check the model and the loss for a division by zero, and the inputs' scale"
             )
         remedy = f"back to the last good point, with stepsizes of at most {progress.ceiling:.2g}"
-        self._hooks.event(progress.iteration, "backed_off", f"{cause}; {remedy}")
+        self._tell("backed_off", f"{cause}; {remedy}")
         self._learner.norms.forget()
         replica.own.tracking = False
         replica.commit(self._group.view)
         self._begin()
 
+    def _tell(self, event: Event, message: str) -> None:
+        self._hooks.event(self._state.progress.iteration, event, message)
+
     def _report(self, loss: float | None, scores: Scores) -> None:
         progress = self._state.progress
-        self._replica.own.gradient_seconds += self._learner.lap()
         self._hooks.report(
             {
                 "iteration": progress.iteration,

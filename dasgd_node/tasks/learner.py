@@ -47,6 +47,8 @@ class Learner:
     ) -> None:
         # How much this peer's gradient counts in the network's average.
         self.weight = 1.0
+        # The time spent on gradients.
+        self.seconds = 0.0
         self.samples = samples
         self._measures, self._l2, self._seed = measures, training.l2, seed
         self._narrow = narrow_tensors(model)
@@ -54,7 +56,7 @@ class Learner:
         self._model = model.to(device)
         self._exact_gradients = terms.batch_size is None
         self._batches: tuple[int, list[Batch]] = (-1, [])
-        self._bfloat16, self._seconds = False, 0.0
+        self._bfloat16 = False
         trial = samples.trial().to(device, self._dtype)
         trial.require_finite()
         with blaming("the model cannot take a batch"):
@@ -110,7 +112,7 @@ class Learner:
         moments = self.norms.moments()
         if self.weight != 1:
             gradient, moments = gradient.mul_(self.weight), moments * self.weight
-        self._seconds += time.monotonic() - began
+        self.seconds += time.monotonic() - began
         return gradient, loss, moments
 
     @torch.no_grad()
@@ -155,11 +157,6 @@ class Learner:
             for name, buffer in self._model.named_buffers():
                 if name in kept and kept[name].shape == buffer.shape:
                     buffer.detach().copy_(kept[name])
-
-    def lap(self) -> float:
-        """The seconds spent on gradients since the last call."""
-        seconds, self._seconds = self._seconds, 0.0
-        return seconds
 
     def state_dict(self, x: Tensor) -> dict[str, Tensor]:
         """The model at x, as plain PyTorch loads it."""

@@ -26,14 +26,17 @@ class Samples:
         held = min(round(HELD_OUT_SHARE * count), MAX_HELD_OUT) if holds_out else 0
         order = np.random.RandomState(derive(seed, "held out")).permutation(count)
         self._held, self._kept = np.sort(order[:held]), np.sort(order[held:])
-        self._schedule = Schedule(data.train, self._kept, batch_size or count, seed)
+        self.resize(batch_size or count)
+
+    def resize(self, batch_size: int) -> None:
+        """Take this many samples an iteration from now on."""
+        self.batch_size = batch_size
+        self._schedule = Schedule(self._data.train, self._kept, batch_size, self._seed)
 
     def release(self) -> None:
         if len(self._held) and self._data.test is not None:
             self._held, self._kept = self._held[:0], np.arange(len(self._data.train))
-            self._schedule = Schedule(
-                self._data.train, self._kept, self._batch_size or len(self._kept), self._seed
-            )
+            self.resize(self.batch_size)
 
     def training(self, iteration: int) -> list[Batch]:
         """The iteration's batch, in chunks if it is all the data."""

@@ -98,8 +98,12 @@ def _leja(roots: np.ndarray) -> np.ndarray:
 
 
 def _stable(weights: Weights, roots: np.ndarray) -> bool:
-    """Whether a rounding error made in any round stays small to the end."""
-    factors = np.abs(_factors(np.append(weights.spectrum, 1.0), roots))
+    return magnification(weights, _steps(roots)) <= MAX_MAGNIFICATION
+
+
+def magnification(weights: Weights, steps: tuple[float, ...]) -> float:
+    """The most that a rounding error made in any round can grow by the end."""
+    factors = np.abs(1 - (1 - np.append(weights.spectrum, 1.0))[:, None] * np.array(steps))
     so_far = np.cumprod(factors, axis=1).max(axis=0)
     to_come = np.cumprod(factors[:, ::-1], axis=1).max(axis=0)[::-1]
-    return bool((so_far * np.append(to_come[1:], 1.0)).max(initial=1) <= MAX_MAGNIFICATION)
+    return float((so_far * np.append(to_come[1:], 1.0)).max(initial=1))

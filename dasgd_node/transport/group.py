@@ -14,6 +14,7 @@ from dasgd_node.transport.mesh import Mesh, Regroup
 
 Value = TypeVar("Value")
 _NOTHING = memoryview(b"")
+_CONTENTS = {"x": pb.CONTENT_X, "y": pb.CONTENT_Y, "padding": pb.CONTENT_PADDING}
 
 
 @cache
@@ -35,10 +36,13 @@ class Group:
         self._votes = 0
         self._ballot_closes: int | None = None
 
+    @property
+    def seconds_waited(self) -> float:
+        return self._mesh.seconds_waited
+
     def swap(self, symbol: str, data: np.ndarray) -> dict[str, np.ndarray]:
-        """Trade the bytes of the vector "x" or "y" with every neighbour."""
-        content = pb.CONTENT_X if symbol == "x" else pb.CONTENT_Y
-        return self._trade(content, data.data, self.edge_weights)
+        """Trade the bytes of the vector "x" or "y", or "padding", with every neighbour."""
+        return self._trade(_CONTENTS[symbol], data.data, self.edge_weights)
 
     def gather(self, value: Value, kind: Any) -> dict[str, Value]:
         """Every member's value, in the members' order. `kind` says how to validate them."""

@@ -12,10 +12,12 @@ class Content(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     CONTENT_X: _ClassVar[Content]
     CONTENT_Y: _ClassVar[Content]
     CONTENT_STATE: _ClassVar[Content]
+    CONTENT_PADDING: _ClassVar[Content]
 CONTENT_NOTES: Content
 CONTENT_X: Content
 CONTENT_Y: Content
 CONTENT_STATE: Content
+CONTENT_PADDING: Content
 
 class Frame(_message.Message):
     __slots__ = ("chunk", "header", "hello", "reports")
