@@ -44,7 +44,7 @@ def load_comparison(folder: Path) -> list[Case]:
 def _trial(seed: int, folder: Path) -> Trial:
     try:
         if not (folder.is_dir() and find_node_folders([folder])):
-            return Trial(seed, "missing")
+            return Trial(seed, "missing", error="not started, or its folder is gone")
         run = load_run(folder)
     except DasgdError as error:
         return Trial(seed, "unreadable", error=str(error))

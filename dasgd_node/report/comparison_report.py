@@ -144,6 +144,7 @@ def _final_scores(cases: list[Case], key: str) -> Chart:
         seeds = [_value(run, key) for run in case.runs]
         ends = np.array([mean - margin, mean + margin])
         ends = ends.clip(0, 1) if key == "test_accuracy" else ends
+        axes.axhline(place, color=style.FAINT, linewidth=0.8, zorder=1)
         axes.plot(ends, [place] * 2, color=colour, lw=7, alpha=0.3, solid_capstyle="butt")
         axes.plot(seeds, [place] * len(seeds), "o", color=colour, markersize=4)
         axes.plot(mean, place, "|", color=style.INK, markersize=10, markeredgewidth=1.5)

@@ -32,7 +32,7 @@ POINTS = 400
 LOSS_POINTS = 120
 # More lines than this would hide the curves. The timeline shows every fault.
 MAX_FAULT_LINES = 12
-_OWN_AND_ALL = "Each node's own model on its own test samples, and the network's mean."
+_OWN_AND_ALL = "Each node on its own test samples, and the network on all of them."
 # By file name: the key of a node's own value, that of the network's, and the caption.
 _CHARTS = {
     "accuracy": ("local_test_accuracy", "test_accuracy", _OWN_AND_ALL),
@@ -40,7 +40,7 @@ _CHARTS = {
     "test-loss": ("local_test_loss", "test_loss", _OWN_AND_ALL),
     "loss": ("loss", None, "On each node's own training batches."),
     "stepsize": ("stepsize", None, "Nodes that agree hide one another's lines."),
-    "disagreement": ("disagreement", None, "How far each node's model is from the mean of all."),
+    "disagreement": ("disagreement", None, "Each node's estimated distance from the mean model."),
     "bytes": ("bytes_sent", None, "What each node has sent so far, before TLS."),
 }
 
@@ -52,7 +52,7 @@ def curve_charts(run: Run, happened: list[Incident]) -> Iterator[Chart]:
         key, every = shared or own, width if own == "loss" else 1
         lines = [_line(node, own, every) for node in run.nodes]
         network = np.column_stack(run.curve(shared, "iteration")) if shared else np.empty((0, 2))
-        values = np.concatenate([network, *lines])[:, 1]
+        iterations, values = np.concatenate([network, *lines]).T
         if np.isnan(values).all():
             continue
         axes = new_axes()
@@ -61,6 +61,9 @@ def curve_charts(run: Run, happened: list[Incident]) -> Iterator[Chart]:
             _draw(axes, network[outline(network[:, 1], POINTS)], INK, 2.2, "network")
         if suits_log(key, values):
             use_log(axes)
+        zoomed = name == "accuracy" and _zoom_past_the_start(axes, iterations, values)
+        if name == "bytes":
+            axes.set_ylim(0, max(1, 1.05 * np.nanmax(values)))
         _mark(axes, run, happened)
         label_axis(axes.xaxis, "iteration")
         label_axis(axes.yaxis, key)
@@ -68,7 +71,8 @@ def curve_charts(run: Run, happened: list[Incident]) -> Iterator[Chart]:
         if every > 1:
             caption += f" Each point is the mean of {every:,} iterations."
         if not any(map(len, lines)):
-            caption = "The network's mean. These folders hold no scores by node."
+            caption = "The whole network. These folders hold no scores by node."
+        caption += " The start is below the scale." * zoomed
         yield Chart(name, title_of(key), caption, axes)
 
 
@@ -100,6 +104,16 @@ def _draw_nodes(axes: Axes, run: Run, lines: list[Array], thin: bool) -> None:
 def _draw(axes: Axes, line: Array, colour: str, width: float, label: str) -> None:
     marker = "o" if len(line) <= 12 else ""
     axes.plot(*line.T, color=colour, linewidth=width, marker=marker, ms=1.8 * width, label=label)
+
+
+def _zoom_past_the_start(axes: Axes, iterations: Array, values: Array) -> bool:
+    """The leap from chance would squeeze the rest of a good run into one line."""
+    high = np.nanmax(values)
+    low = np.nanmin(values[iterations >= 0.05 * np.nanmax(iterations)])
+    room = max(0.01, (high - low) / 2)
+    if zoomed := high - np.nanmin(values) > 2 * (high - low + room):
+        axes.set_ylim(low - room, high + room / 6)
+    return bool(zoomed)
 
 
 def _mark(axes: Axes, run: Run, happened: list[Incident]) -> None:

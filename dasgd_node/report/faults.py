@@ -23,7 +23,7 @@ FAULTS = ("lost", "link_down", "backed_off")
 class Incident:
     iteration: int
     kind: str
-    # Those it happened to. Empty where an older folder does not say.
+    # Those it happened to. Empty for the whole network, and where an older folder does not say.
     peers: list[str]
     message: str
     witnesses: list[str]
@@ -38,9 +38,14 @@ def incidents(run: Run) -> list[Incident]:
             witnesses = seen.setdefault(key, (event.message, []))[1]
             if node.id not in witnesses[-1:]:
                 witnesses.append(node.id)
+    # A peer's links go down just before it counts as lost, and that is one fault.
+    lost = {(at, (peer,)) for at, kind, peers in seen if kind == "lost" for peer in peers}
     found = [
-        Incident(iteration, kind, list(peers), message, witnesses)
+        Incident(
+            iteration, kind, witnesses if kind == "resumed" else list(peers), message, witnesses
+        )
         for (iteration, kind, peers), (message, witnesses) in seen.items()
+        if kind != "link_down" or (iteration, peers) not in lost
     ]
     return sorted(found, key=lambda incident: incident.iteration)
 

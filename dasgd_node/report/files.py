@@ -120,8 +120,8 @@ def read_columns(path: Path) -> dict[str, Array]:
         for name, column in zip(table.column_names, table.columns, strict=True)
         if pa.types.is_integer(column.type) or pa.types.is_floating(column.type)
     }
-    if "iteration" not in columns or not (columns["iteration"] >= 0).all():
-        raise _damaged(path, "a row has no iteration")
+    if "iteration" not in columns or not (abs(columns["iteration"]) < 2**53).all():
+        raise _damaged(path, "a row has no usable iteration")
     # An iteration that ran twice, after a fault, counts as it ran last.
     backwards = np.unique(columns["iteration"][::-1], return_index=True)[1]
     return {name: column[::-1][backwards] for name, column in columns.items()}

@@ -59,7 +59,8 @@ def graph_chart(run: Run) -> Chart | None:
         name = style.plain(peer, 14)
         if len(edges) <= MAX_WRITTEN_WEIGHTS:
             others = sum(w for other, w in run.weights.get(peer, {}).items() if other != peer)
-            name += f" ({round(1 - others, 9):.2g})"
+            name += "\n" if len(name) > 6 else " "
+            name += f"({round(1 - others, 9):.2g})"
         _write_beside(axes, place, name)
     if len(edges) <= MAX_WRITTEN_WEIGHTS:
         caption += " A peer's weight for itself is in brackets."

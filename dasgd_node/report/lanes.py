@@ -12,7 +12,7 @@ from dasgd_node.report.faults import NAMES, Incident
 from dasgd_node.report.nodes import Node
 from dasgd_node.report.runs import Run
 
-MAX_LABELS = 16
+MAX_LABELS = 18
 # A chart with more shapes than this draws them as pixels, to keep the page small.
 MAX_SHAPES = 200
 _MARKS = {
@@ -28,7 +28,7 @@ _PARTS = {"gradient": style.BLUE, "waiting": style.ORANGE, "the rest": "#c3cad3"
 
 def timeline(run: Run, happened: list[Incident]) -> Chart:
     # An event that names no peer is the whole network's, and stands above the lanes.
-    unnamed = any(not incident.peers and incident.kind != "resumed" for incident in happened)
+    unnamed = any(not incident.peers for incident in happened)
     named = [peer for incident in happened for peer in incident.peers]
     names = list(dict.fromkeys(["(all)"] * unnamed + run.peers + named))
     lane = {name: index for index, name in enumerate(names)}
@@ -49,7 +49,7 @@ def timeline(run: Run, happened: list[Incident]) -> Chart:
             (incident.iteration, lane[peer])
             for incident in happened
             if incident.kind == kind
-            for peer in incident.peers or (incident.witnesses if kind == "resumed" else ["(all)"])
+            for peer in incident.peers or ["(all)"]
         ]
         marker, colour = _MARKS.get(kind, ("*", style.GREY))
         axes.scatter(
@@ -70,6 +70,8 @@ def timeline(run: Run, happened: list[Incident]) -> Chart:
     style.label_axis(axes.xaxis, "iteration")
     style.add_legend(axes)
     caption = "The iterations that each node ran."
+    if any(incident.kind == "resumed" for incident in happened):
+        caption += " A node resumes from its last checkpoint, and drops the rows after it."
     if len(run.nodes) < len(run.peers):
         caption += " A node whose folder is not here has no bar."
     return Chart("timeline", "Timeline", caption, axes)

@@ -34,6 +34,11 @@ class Node:
         return self.summary is not None and self.summary.finished
 
     @property
+    def state(self) -> str:
+        """The stop reason, or "unfinished"."""
+        return self.summary.stop_reason if self.summary else "unfinished"
+
+    @property
     def run(self) -> str | None:
         return self.summary.run if self.summary else self.saved.run
 

@@ -1,6 +1,5 @@
 """The report on one run."""
 
-import json
 from collections import Counter
 from collections.abc import Iterator
 
@@ -68,18 +67,27 @@ def _course(run: Run, happened: list[Incident]) -> Iterator[str]:
     )
     summary = run.furthest.summary
     if summary is None:
-        yield "It is still going, or it was killed. If so, the command that started it resumes it."
+        yield "It is still going, or it was killed, and then the same command resumes it."
     errors: dict[str, list[str]] = {}
     for node in run.nodes:
-        if node.summary and node.summary.error:
+        if (
+            node.summary
+            and node.summary.error
+            and (node.state != "interrupted" or node.state == run.state)
+        ):
             errors.setdefault(node.summary.error, []).append(node.id)
     for error, peers in list(errors.items())[:5]:
         yield f"{listed(peers)}: {error}"
     if happened:
-        kinds = Counter(NAMES.get(incident.kind, incident.kind) for incident in happened)
-        yield f"Events: {', '.join(f'{count} {kind}' for kind, count in kinds.items())}."
+        yield f"Events: {'; '.join(_tally(happened))}."
     if summary and summary.finished and summary.missing:
         yield f"Missing at the end: {listed(summary.missing)}."
+
+
+def _tally(happened: list[Incident]) -> Iterator[str]:
+    for kind, count in Counter(incident.kind for incident in happened).items():
+        peers = list(dict.fromkeys(peer for i in happened if i.kind == kind for peer in i.peers))
+        yield f"{count} {NAMES.get(kind, kind)}" + (f" ({listed(peers, 4)})" if peers else "")
 
 
 def _caveats(run: Run) -> Iterator[str]:
@@ -103,7 +111,7 @@ def _node_table(run: Run) -> Table:
     rows = [
         {
             "Node": node.id,
-            "State": node.summary.stop_reason.replace("_", " ") if node.summary else "unfinished",
+            "State": node.state.replace("_", " "),
             "Iteration": f"{node.iterations:,}",
             f"Own {name_of(key).lower()}": amount(key, node.last(f"local_{key}")),
             "Batch loss": amount("loss", node.last("loss")),
@@ -138,7 +146,9 @@ def _event_table(happened: list[Incident]) -> Table:
 
 def _settings_table(run: Run) -> Table:
     rows = [
-        [key, value if isinstance(value, str) else json.dumps(value)]
+        [key, str(value)]
         for key, value in run.settings.items()
+        # The others are digests of the graph.
+        if "." in key
     ]
     return Table("Settings", ["Key", "Value"], rows, ("Key", "Value"))

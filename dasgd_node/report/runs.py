@@ -26,7 +26,17 @@ class Run:
     @cached_property
     def furthest(self) -> Node:
         """The node that knows most about how the run went."""
-        return max(self.nodes, key=lambda n: (n.finished, n.iterations, n.summary is not None))
+        # The node that meets a failure first may set off interruptions at the others.
+        return max(
+            self.nodes,
+            key=lambda node: (
+                node.finished,
+                node.state == "diverged",
+                node.iterations,
+                node.state not in ("unfinished", "interrupted"),
+                node.summary is not None,
+            ),
+        )
 
     @cached_property
     def peers(self) -> list[str]:
@@ -41,8 +51,7 @@ class Run:
 
     @property
     def state(self) -> str:
-        """The stop reason, or "unfinished" for a run that goes on or was killed."""
-        return summary.stop_reason if (summary := self.furthest.summary) else "unfinished"
+        return self.furthest.state
 
     @property
     def scores(self) -> dict[str, float]:

@@ -8,17 +8,17 @@ import matplotlib.style
 from matplotlib.axes import Axes
 from matplotlib.axis import Axis
 from matplotlib.figure import Figure
-from matplotlib.ticker import EngFormatter, LogFormatter, MaxNLocator, PercentFormatter
+from matplotlib.ticker import EngFormatter, LogFormatter, MaxNLocator
 
-from dasgd_node.report.files import Array
+from dasgd_node.report.files import LARGEST, Array
 
 INK, MUTED, FAINT = "#1c2430", "#5b6675", "#e3e7ec"
 # Okabe and Ito's colours, which stay apart under colour blindness. Wine replaces their yellow.
 COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#882255", "#777777")
 BLUE, ORANGE, GREEN, PINK, SKY, RED, WINE, GREY = COLOURS
 # Inches. At this width, 10-point text is still legible when a phone shows the whole figure.
-WIDTH, HEIGHT = 4.8, 3.3
-LEGEND_LETTERS = 66
+WIDTH, HEIGHT = 4.4, 3.1
+LEGEND_LETTERS = 62
 LABELS = {
     "iteration": "Iteration",
     "epoch": "Epoch",
@@ -26,7 +26,7 @@ LABELS = {
     "bytes_sent": "Sent by a node",
     "loss": "Batch loss",
     "train_loss": "Training loss",
-    "disagreement": "Distance from the mean model",
+    "disagreement": "Distance from mean",
 }
 _SETTINGS = {
     "font.size": 10,
@@ -82,7 +82,7 @@ def add_legend(axes: Axes) -> None:
         figure.set_figheight(figure.get_figheight() + 0.21 * -(-len(labels) // columns))
 
 
-def plain(text: str, longest: int = 56) -> str:
+def plain(text: str, longest: int = 50) -> str:
     """Users' text for a figure: one short line that is never mathtext, nor hidden from a legend."""
     text = "".join(char if char.isprintable() else " " for char in text)
     if len(text) > longest:
@@ -110,6 +110,8 @@ def use_log(axes: Axes) -> None:
     low, high = axes.dataLim.minposy, axes.dataLim.ymax
     if 0 < low <= high < 1.05 * low:
         axes.set_ylim(low / 2, high * 2)
+    elif low < 1 / LARGEST:
+        axes.set_ylim(1 / LARGEST, 10 * max(high, 1 / LARGEST))
     axes.set_yscale("log", nonpositive="mask")
 
 
@@ -121,13 +123,13 @@ def label_axis(axis: Axis, key: str) -> None:
         axis.set_major_formatter(_PlainLog())
         axis.set_minor_formatter(_PlainLog(minor_thresholds=(1, 0.4)))
     elif key.endswith("accuracy"):
-        axis.set_major_formatter(PercentFormatter(1))
+        axis.set_major_formatter(lambda share, _: f"{round(100 * share, 4):g}%")
     elif key == "bytes_sent":
         axis.set_major_formatter(EngFormatter("B"))
         axis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10], integer=True))
     elif key == "iteration":
         axis.set_major_formatter("{x:,.0f}")
-        axis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10], integer=True, min_n_ticks=1))
+        axis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10], integer=True, min_n_ticks=1))
 
 
 class _PlainLog(LogFormatter):

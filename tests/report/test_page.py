@@ -72,7 +72,7 @@ def test_a_real_run_gets_every_figure_and_its_own_numbers(tmp_path):
     assert not re.search("//|url\\(|@import", page.text)
     for name in page.figures:
         with Image.open(tmp_path / "report-figures" / f"{name}.png") as picture:
-            assert picture.width == 960
+            assert picture.width == 880
 
 
 def test_an_older_releases_folder_is_reported_without_torch_or_grpc(tmp_path):
@@ -122,7 +122,7 @@ def test_an_absence_is_a_gap_between_its_two_marks(tmp_path):
 
 def test_a_diverged_run_says_why_and_users_text_stays_text(tmp_path):
     metrics = list(rows(range(5)))
-    for row, loss in zip(metrics, [1, 1e30, 1e308, float("inf"), None], strict=True):
+    for row, loss in zip(metrics, [1e-320, 1e30, 1e308, float("inf"), None], strict=True):
         row["loss"] = loss
     event = {"iteration": 2, "event": AWKWARD, "peers": [AWKWARD], "message": AWKWARD}
     failure = {"finished": False, "stop_reason": "diverged", "error": "<script>1 / 0</script>"}

@@ -80,9 +80,16 @@ def test_the_summary_of_an_interruption_lapses_once_the_node_has_resumed(tmp_pat
     assert (load_run(tmp_path).state, load_run(tmp_path).seconds) == ("unfinished", 7.5)
 
 
+def test_a_divergence_outranks_the_interruptions_that_it_set_off(tmp_path):
+    for peer, count, reason in [("a", 6, "interrupted"), ("b", 5, "diverged")]:
+        failure = {"finished": False, "stop_reason": reason}
+        write_node(tmp_path / peer, peer, ["a", "b"], rows(range(count)), **failure)
+    assert load_run(tmp_path).state == "diverged"
+
+
 def test_an_event_is_told_once_and_a_torn_one_is_counted(tmp_path):
     lost = {"iteration": 7, "event": "lost", "peers": ["c"], "message": "lost c"}
-    write_run(tmp_path, ["a", "b"], events=[lost])
+    write_run(tmp_path, ["a", "b"], events=[lost | {"event": "link_down"}, lost])
     path = tmp_path / "a" / "events.jsonl"
     path.write_text('{"iteration": 3, "ev\n' + path.read_text())
     run = load_run(tmp_path)
