@@ -31,11 +31,12 @@ class Experiments:
         stages = [False, True] if with_auto else [False]
         for auto, count in itertools.product(stages, range(1, len(self.seeds) + 1)):
             for name, study in self.studies.items():
+                if study.one_seed and count > 1:
+                    continue
                 cases = [c for c in study.cases if auto or c.settings["algorithm.name"] != "auto"]
-                seeds = self.seeds[: 1 if study.one_seed else count]
                 log.info("study: %s", name)
                 topology, folder = self.topologies[study.data], self.out / study.data
-                compare(topology, cases, folder, seeds, leaving=leaving)
+                compare(topology, cases, folder, self.seeds[:count], leaving=leaving)
 
     def results(self, study: Study) -> list[Result]:
         """Every planned run, finished or not."""

@@ -27,8 +27,8 @@ class Study:
 
 
 def studies(sizes: dict[str, Size]) -> dict[str, Study]:
-    """A folder's comparison.json describes its last study, so each set's main one comes last."""
-    every = {"mnist": (), "cifar10": ("dadam",), "cifar100": ()}
+    """By name, in the order that they run."""
+    extras = {"mnist": (), "cifar10": ("dadam",), "cifar100": ()}
     return {
         "convergence": Study(
             "mushrooms",
@@ -41,15 +41,15 @@ def studies(sizes: dict[str, Size]) -> dict[str, Study]:
         ),
         "noise": Study("mushrooms", [_noisy(m, m, PAPERS_BATCH) for m in DISTRIBUTED]),
         "mushrooms": Study("mushrooms", [_case(m, m) for m in DISTRIBUTED]),
-        **{f"mnist {key}": _sweep("mnist", key) for key in SWEEPS},
         **{
             data: Study(
                 data,
                 [_case(m, m) for m in (*DISTRIBUTED, *more)]
                 + [_pooled(m, sizes[data]) for m in CENTRALISED],
             )
-            for data, more in every.items()
+            for data, more in extras.items()
         },
+        **{f"mnist {key}": _sweep("mnist", key) for key in SWEEPS},
     }
 
 
