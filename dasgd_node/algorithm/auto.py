@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from dasgd_node.algorithm.averaging import follow
 from dasgd_node.algorithm.direction import Direction
 from dasgd_node.algorithm.interfaces import Objective
 from dasgd_node.algorithm.loop import Paper
@@ -13,8 +14,6 @@ from dasgd_node.topology.rounds import MIX_X_EVERY, PROBE_EVERY
 
 CEILING = 0.01
 PROBE_FIRST = 40
-# The running average of x weighs iteration t by t to about this power.
-AVERAGE_POWER = 8
 
 
 class AutoExact(Paper):
@@ -46,8 +45,8 @@ class Auto(AutoExact):
         state = super().initial(x)
         state.progress.ceiling = CEILING
         state.progress.stepsize = min(state.progress.stepsize, CEILING)
-        state.shared["average"] = x.clone()
         self._direction.start(state)
+        self.forget(state)
         return state
 
     def begin(self, state: State, objective: Objective, mixer: Mixer) -> float | None:
@@ -61,15 +60,17 @@ class Auto(AutoExact):
         if mixer.bits < 32 and progress.iteration % MIX_X_EVERY == 0:
             own = torch.tensor([progress.stepsize], dtype=torch.float64)
             progress.stepsize = max(float(mixer.mix("y", own)), 0.0)
-        return super().iterate(state, objective, mixer)
+        step = super().iterate(state, objective, mixer)
+        if not progress.unshared:
+            follow(state)
+        return step
 
     def forget(self, state: State) -> None:
         self._direction.forget(state)
+        state.shared["average"] = state.x.clone()
 
     def observe(self, state: State) -> None:
         self._direction.observe(state)
-        weight = AVERAGE_POWER / (state.progress.age + AVERAGE_POWER - 1)
-        state.shared["average"].lerp_(state.x, weight)
 
     def direction(self, state: State) -> Tensor:
         return self._direction(state)

@@ -32,6 +32,8 @@ USUAL_RMS = 0.2
 MAX_STEP_FACTOR = 5.0
 # How far past a random matrix's largest singular value a trained matrix's lies, at least.
 TRAINED_SPECTRUM = 1.5
+# Matrices of one shape are handled together, up to this many values at a time.
+STACK_VALUES = 2**21
 NEWTON_SCHULZ_STEPS = 5
 # In bfloat16 the Gram matrix soon loses its small eigenvalues, so it is formed anew in between.
 BFLOAT16_RUNS = (1, 2, 2)
@@ -88,8 +90,10 @@ class Direction:
         self, layout: Layout, epoch: float, ceiling: float, precision: torch.dtype
     ) -> None:
         self._precision = precision
-        alike = itertools.groupby(layout.matrices)
-        self._stacks = [(len(list(same)), *shape) for shape, same in alike]
+        self._stacks: list[tuple[int, int, int]] = []
+        for shape, same in itertools.groupby(layout.matrices):
+            count, most = len(list(same)), max(1, STACK_VALUES // max(1, math.prod(shape)))
+            self._stacks += [(min(most, count - done), *shape) for done in range(0, count, most)]
         self._split = sum(map(math.prod, self._stacks))
         self._others = list(layout.others)
         self._matrix_decay = min(MAX_MATRIX_DECAY, 1 / (ceiling * MEMORY_EPOCHS * epoch))
@@ -100,7 +104,6 @@ class Direction:
         # An expanded zero takes no memory.
         origin = state.x[: self._split].clone() if trained else state.x.new_zeros(())
         state.shared["origin"] = origin.expand(self._split)
-        self.forget(state)
 
     def forget(self, state: State) -> None:
         """Empty the moments."""

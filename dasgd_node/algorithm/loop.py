@@ -52,13 +52,14 @@ class Paper(Method):
             g_old = at_old_point()
         g, loss, statistics = finite_gradient(objective, x, t)
         gradients = {"y1": g} if g_old is None else {"y1": g, "y2": g_old}
-        starts = [
-            gradient + state.corrections[name]
-            if name in state.corrections
-            else gradient  # Lines 8, 9
+        corrects = not (self.adaptive and mixer.exact)
+        starts = [  # Lines 8, 9
+            gradient + state.corrections.get(name, 0)
+            if corrects or self.exact_gradients or name in state.corrections
+            else gradient
             for name, gradient in gradients.items()
         ]
-        *trackers, statistics = _mix_together(mixer, [*starts, statistics])  # Lines 10-14
+        *trackers, statistics = mixer.mix_together(starts, statistics)  # Lines 10-14
         # With exact gradients y2 is the last y1, which makes this Algorithm 2.
         y1, y2 = trackers[0], state.y1 if g_old is None else trackers[1]
         if probing and eta:
@@ -66,7 +67,7 @@ class Paper(Method):
             eta = next_stepsize(eta, ratio, settings.beta, settings.r)  # Line 16
             progress.stepsize = min(eta, progress.ceiling or eta)
 
-        if not (self.adaptive and mixer.exact):
+        if corrects:
             for (name, gradient), tracker in zip(gradients.items(), trackers, strict=True):
                 state.corrections[name] = tracker - gradient
         state.shared.update(x=x, y1=y1)
@@ -92,9 +93,3 @@ class Paper(Method):
         """Line 15, as eta * L."""
         moved = norm(x - x_old)
         return eta * norm(y1 - y2) / moved if moved else None
-
-
-def _mix_together(mixer: Mixer, vectors: list[Tensor]) -> tuple[Tensor, ...]:
-    """The last vector is the statistics, whose scales differ too much to share a rounding."""
-    lengths = [len(vector) for vector in vectors]
-    return mixer.mix("y", torch.cat(vectors), sum(lengths[:-1])).split(lengths)

@@ -30,6 +30,7 @@ class Step:
     """What an iteration leaves for the node. `loss` is None if it was not finite."""
 
     loss: float | None
+    # This node's own, or the tracker where that took its place to save a copy.
     gradient: Tensor
     # The objective's statistics, averaged over the nodes.
     statistics: Tensor

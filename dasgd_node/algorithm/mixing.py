@@ -1,7 +1,7 @@
 """Lines 4-6 and 10-13: weighted averaging with the neighbours."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Executor
 from typing import TypeVar
 
@@ -55,6 +55,14 @@ class Mixer:
             piece = mixed[start : start + PIECE]
             self._mix_piece(symbol, piece, Packing(piece, bits, min(coarse - start, len(piece))))
         return mixed.to(vector.device)
+
+    def mix_together(self, trackers: list[Tensor], statistics: Tensor) -> Sequence[Tensor]:
+        """`mix` for each, in as few rounds as memory allows. The statistics are never rounded."""
+        lengths = [len(tracker) for tracker in trackers]
+        if sum(lengths) > PIECE:
+            return [*(self.mix("y", y, len(y)) for y in trackers), self.mix("y", statistics)]
+        joined = self.mix("y", torch.cat([*trackers, statistics]), sum(lengths))
+        return joined.split([*lengths, len(statistics)])
 
     def mix_during(
         self, symbol: str, vector: Tensor, work: Callable[[], Result]

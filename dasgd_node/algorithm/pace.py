@@ -20,7 +20,6 @@ LOCAL_SECONDS = 0.2
 LOCAL_RATIO = 3.0
 # Fewer steps would save nothing, since their exchange is three times the usual.
 LOCAL_STEPS = (8, 32)
-EXCHANGES_AN_EPOCH = 2
 # A device is slow if a full batch would keep it busy this many times as long as the median one.
 SLOW_RATIO = 2.0
 SLOW_SECONDS = 0.01
@@ -54,7 +53,7 @@ class Pace:
 
 
 def choose_pace(
-    timings: Collection[Timing], values: int, rounds: int, widths: Collection[int], epoch: float
+    timings: Collection[Timing], values: int, rounds: int, widths: Collection[int], most_steps: int
 ) -> Pace:
     """The mildest pace at which the links keep up. `widths` are the bits that may be used."""
     busy = max(timing.busy for timing in timings)
@@ -67,7 +66,7 @@ def choose_pace(
     if not busy or exchange < max(LOCAL_SECONDS, LOCAL_RATIO * busy):
         return Pace(bits)
     wanted = 2 ** round(math.log2(LOCAL_RATIO * exchange / busy))
-    steps = min(wanted, LOCAL_STEPS[1], int(epoch / EXCHANGES_AN_EPOCH))
+    steps = min(wanted, LOCAL_STEPS[1], most_steps)
     return Pace(bits, steps if steps >= LOCAL_STEPS[0] else 1)
 
 

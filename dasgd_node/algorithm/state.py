@@ -37,6 +37,8 @@ class Progress(BaseModel):
     # With local steps: the iterations since the last exchange, and between the last two.
     unshared: int = 0
     last_unshared: int = 0
+    # The most that the data has been seen to allow.
+    most_unshared: int | None = None
 
 
 @dataclass

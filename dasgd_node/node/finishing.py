@@ -19,7 +19,8 @@ def finish(group: Group, replica: Replica) -> Marks:
     x = state.shared["x"] = mixer.mix("x", state.x.clone())
     # Before the buffers are shared, since a training pass may change them.
     loss = learner.gradient(x, state.progress.iteration)[1]
-    learner.calibrate(x, state.progress.iteration, final=True)
+    if learner.precision != x.dtype or state.progress.unshared:
+        learner.calibrate(x, state.progress.iteration, final=True)
     pool_statistics(mixer, learner)
     # The averages still differ in their last digits, so all take the first member's.
     group.spread(

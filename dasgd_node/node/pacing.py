@@ -9,6 +9,7 @@ from statistics import median
 import numpy as np
 import torch
 
+from dasgd_node.algorithm.local_steps import Losses, have_drifted
 from dasgd_node.algorithm.pace import MAGNIFICATIONS, Timing, choose_batch, choose_pace
 from dasgd_node.node.replica import Replica
 from dasgd_node.topology.rounds import Plan, magnification
@@ -19,6 +20,7 @@ EVERY = 512
 # The iterations whose median is taken, and the fewest on which a device is called slow.
 REMEMBERED = 32
 LEAST_EVIDENCE = 8
+EXCHANGES_AN_EPOCH = 2
 PROBE_BYTES = 256 * 1024
 
 
@@ -31,7 +33,7 @@ class Timed(IntEnum):
 
 
 class Pacer:
-    """Sets the replica's pace and batch during one view. `start` and `choose` are collective."""
+    """Sets the replica's pace and batch during one view. All members must call it alike."""
 
     def __init__(
         self, group: Group, replica: Replica, plan: Plan, tell: Callable[[str], None]
@@ -70,12 +72,22 @@ class Pacer:
             own.busy, own.gradient = map(median, zip(*self._laps, strict=True))
         timings = self._group.gather(own, Timing).values()
         values, rounds = len(replica.state.x), len(self._plan.steps)
-        pace = choose_pace(timings, values, rounds, self._widths, replica.stopping.epoch)
+        most = replica.state.progress.most_unshared or replica.stopping.epoch / EXCHANGES_AN_EPOCH
+        pace = choose_pace(timings, values, rounds, self._widths, int(most))
         if pace != replica.pace and (pace.local_steps > 1 or pace.bits < 16 or self._count):
             self._tell(pace.describe())
         replica.pace = pace
         if len(self._laps) >= LEAST_EVIDENCE:
             self._fit_batch(timings)
+
+    def after_local_steps(self, losses: Losses) -> None:
+        """Halve the local steps for good if the nodes have drifted apart."""
+        progress = self._replica.state.progress
+        if have_drifted(self._group.gather(losses, Losses).values(), progress):
+            self._tell(f"the peers' data differ too much for {progress.last_unshared} local steps")
+            progress.most_unshared = max(1, progress.last_unshared // 2)
+            self._replica.commit(self._group.view)
+            self.choose()
 
     def _fit_batch(self, timings: Collection[Timing]) -> None:
         samples, terms = self._replica.learner.samples, self._replica.ledger.terms

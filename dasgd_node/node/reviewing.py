@@ -57,21 +57,22 @@ def mark(replica: Replica, loss: float | None, pooling: Mixer | None = None) -> 
     the method keeps one. They then show about what stopping now would give.
     """
     learner, state, final = replica.learner, replica.state, pooling is None
-    marks, samples = Marks(sketch=sketch(state.x)), replica.ledger.terms.samples[replica.own.peer]
+    x, most = state.x, None if final else INTERIM_TEST_SAMPLES
+    marks, samples = Marks(sketch=sketch(x)), replica.ledger.terms.samples[replica.own.peer]
     marks.add("train_", samples, {"loss": math.nan if loss is None else loss})
-    held = learner.evaluate(state.x, learner.samples.held_out(), final)
+    averaged = pooling and "average" in state.shared and state.progress.iteration
+    held_out, tests = learner.samples.held_out(), learner.samples.test(most)
+    # During local steps x is this peer's alone, and BatchNorm's statistics lag behind it.
+    held = None if averaged and state.progress.unshared else learner.evaluate(x, held_out, final)
+    with learner.buffers_kept():
+        if pooling and averaged:
+            learner.calibrate(x := state.shared["average"], state.progress.iteration)
+            pool_statistics(pooling, learner)
+        held = held or learner.evaluate(x, held_out)
+        tested = learner.evaluate(x, tests, final) if averaged or learner.samples.has_test else held
     # A held-out slice stands for all of its peer's samples.
     marks.add("held_out_", samples, held[1])
-    tests = learner.samples.test(None if final else INTERIM_TEST_SAMPLES)
-    if pooling and "average" in state.shared and state.progress.iteration:
-        with learner.buffers_kept():
-            learner.calibrate(state.shared["average"], state.progress.iteration)
-            pool_statistics(pooling, learner)
-            marks.add("test_", *learner.evaluate(state.shared["average"], tests))
-    elif learner.samples.has_test:
-        marks.add("test_", *learner.evaluate(state.x, tests, final))
-    else:
-        marks.add("test_", *held)
+    marks.add("test_", *tested)
     return marks
 
 

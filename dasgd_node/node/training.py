@@ -66,7 +66,7 @@ class Training:
             self._iterate()
             if self._pacer.is_due():
                 self._pacer.choose()
-                self._take_pace()
+            self._take_pace()
             if (votes := group.tally()) is None:
                 continue
             if votes & TROUBLE and (troubled := self._troubled_members()):
@@ -104,9 +104,6 @@ class Training:
         self._release_held_out()
         stepsize = current_stepsize(state.progress)
         step = self._step()
-        # Old statistics mislead while the model moves fast, and steady it once it has slowed.
-        pace = current_stepsize(state.progress) / (state.progress.stepsize or 1)
-        self._learner.norms.absorb(step.statistics, math.sqrt(pace) * self._batch_trust)
         replica.stopping.after_iteration(state, step.gradient, stepsize)
         replica.commit(self._group.view)
         scores: Scores = {}
@@ -119,10 +116,18 @@ class Training:
     def _step(self) -> Step:
         method, state, steps = self._replica.method, self._state, self._replica.pace.local_steps
         began, spent = time.monotonic() - self._group.seconds_waited, self._learner.seconds
-        if steps > 1:
-            step = local_steps.iterate(method, state, self._learner, self._mixer, steps)
-        else:
+        if steps == 1:
             step = method.iterate(state, self._learner, self._mixer)
+            # Old statistics mislead while the model moves fast, and steady it once it has slowed.
+            speed = current_stepsize(state.progress) / (state.progress.stepsize or 1)
+            self._learner.norms.absorb(step.statistics, math.sqrt(speed) * self._batch_trust)
+        else:
+            if local_steps.exchange_is_due(state.progress, steps):
+                statistics, losses = local_steps.exchange(state, self._learner, self._mixer)
+                self._learner.norms.absorb(statistics, 1.0, rare=True)
+                self._replica.commit(self._group.view)
+                self._pacer.after_local_steps(losses)
+            step = local_steps.iterate(method, state, self._learner, self._mixer)
         busy = time.monotonic() - self._group.seconds_waited - began
         self._pacer.note(busy, gradient=self._learner.seconds - spent)
         self._replica.own.gradient_seconds += self._learner.seconds - spent
@@ -131,7 +136,7 @@ class Training:
     def _take_pace(self) -> None:
         pace, progress = self._replica.pace, self._state.progress
         self._mixer.bits = pace.bits
-        if progress.unshared and pace.local_steps == 1:
+        if (progress.unshared or progress.last_unshared) and pace.local_steps == 1:
             self._begin()
 
     def _release_held_out(self) -> None:

@@ -18,6 +18,7 @@ from dasgd_node.tasks.running_statistics import RunningStatistics
 
 # How fast the shifts follow. Slower ones lag behind the features, and faster ones are noisy.
 SHIFT_RATE = 0.25
+RARE_SHIFT_RATE = 0.5
 # How fast the running statistics follow at their slowest, which is PyTorch's default.
 RUNNING_RATE = 0.1
 # The most that a node's scale may be taken to differ from the network's.
@@ -58,10 +59,11 @@ class NetworkNorms:
         shared = self._layers and self._shifted
         return self._about(self.averages[1, 0]).flatten() if shared else self._eps[:0]
 
-    def absorb(self, network: Tensor, freshness: float) -> None:
-        """Take in the network's average of `moments`. Called once an iteration.
+    def absorb(self, network: Tensor, freshness: float, rare: bool = False) -> None:
+        """Take in the network's average of `moments`. Called after each exchange.
 
-        `freshness` is the weight that these moments get in the running statistics.
+        `freshness` is the weight that these moments get in the running statistics. If exchanges
+        are `rare`, the backward pass is not shifted: stale shifts there keep pushing one way.
         """
         if not self._layers:
             return
@@ -73,7 +75,9 @@ class NetworkNorms:
             if self.updates:
                 variance = variance - (mean - self.averages[1, 0]).square_()
             both = torch.stack([self._about(self.averages[0, 0]), network])
-            self.averages.lerp_(both, max(SHIFT_RATE, warming))
+            self.averages.lerp_(both, max(RARE_SHIFT_RATE if rare else SHIFT_RATE, warming))
+            if rare:
+                self.averages[:, 2:] = 0
             self.refresh()
         self.updates += 1
         rate = max(freshness * self._shifted, RUNNING_RATE, warming)

@@ -64,12 +64,12 @@ class FlatModel:
 
     @torch.no_grad()
     def write(self, x: Tensor) -> None:
-        parts = zip(x.split(self._sizes), self.parameters, strict=True)
-        torch._foreach_copy_(self.parameters, [part.view(p.shape) for part, p in parts])
+        torch._foreach_copy_(self.parameters, self._views(x))
 
     def gradient(self, loss: Tensor) -> Tensor:
         parts = torch.autograd.grad(loss, self.parameters, materialize_grads=True)
-        gradient = torch.cat([part.to_dense().reshape(-1) for part in parts])
+        gradient = self.parameters[0].new_empty(sum(self._sizes))
+        torch._foreach_copy_(self._views(gradient), [part.to_dense() for part in parts])
         for held in self._held:
             gradient[held] = 0
         return gradient
@@ -94,3 +94,7 @@ class FlatModel:
     def frozen_digest(self) -> str:
         """Lets peers skip sending frozen weights that they already share."""
         return digest(self.frozen.values())
+
+    def _views(self, vector: Tensor) -> list[Tensor]:
+        parts = zip(vector.split(self._sizes), self.parameters, strict=True)
+        return [part.view(parameter.shape) for part, parameter in parts]

@@ -137,15 +137,12 @@ class Learner:
 
     @torch.no_grad()
     def calibrate(self, x: Tensor, iteration: int, final: bool = False) -> None:
-        """Measure BatchNorm's statistics at x. The final model needs that only after bfloat16."""
-        if self._bfloat16 or not final:
-            self.flat.write(x)
-            later = range(iteration, iteration + CALIBRATION_BATCHES[final])
-            batches = (batch for t in later for batch in self.samples.training(t))
-            bfloat16 = self._bfloat16 and not final
-            self.norms.measure(
-                self._output(b.to(self._device, self._dtype), bfloat16) for b in batches
-            )
+        """Measure BatchNorm's statistics at x. A final measure uses full precision."""
+        self.flat.write(x)
+        later = range(iteration, iteration + CALIBRATION_BATCHES[final])
+        batches = (batch for t in later for batch in self.samples.training(t))
+        bfloat16 = self._bfloat16 and not final
+        self.norms.measure(self._output(b.to(self._device, self._dtype), bfloat16) for b in batches)
 
     @contextmanager
     def buffers_kept(self) -> Iterator[None]:

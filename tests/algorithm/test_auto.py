@@ -11,8 +11,8 @@ from safetensors.torch import load_file
 from torch import nn
 from torch.utils.data import TensorDataset
 
-from dasgd_node.algorithm.direction import looks_trained, orthogonalised
 from dasgd_node.algorithm.auto import Auto
+from dasgd_node.algorithm.direction import looks_trained, orthogonalised
 from dasgd_node.algorithm.stepsize import next_stepsize
 from dasgd_node.tasks.data.catalogue import given_source
 from dasgd_node.tasks.task import Given
@@ -32,6 +32,16 @@ def test_orthogonalising_keeps_the_singular_vectors_and_levels_the_values(
     levelled = left.mT @ orthogonalised((left * values @ right)[None])[0] @ right.mT
     assert ((levelled.diagonal() > 0.6) & (levelled.diagonal() < 1.25)).all()
     assert (levelled - levelled.diagonal().diag()).abs().max() < 0.05
+
+
+@given(st.integers(1, 80), st.integers(1, 80), st.floats(0, 6), st.integers(0, 99))
+def test_orthogonalising_in_bfloat16_is_stable_on_any_spectrum(rows, columns, decades, seed):
+    torch.manual_seed(seed)
+    left, _, right = torch.linalg.svd(torch.randn(rows, columns), full_matrices=False)
+    matrix = (left * torch.logspace(0, -decades, len(right)) @ right)[None]
+    coarse, fine = orthogonalised(matrix, torch.bfloat16).float(), orthogonalised(matrix)
+    assert torch.linalg.svdvals(coarse).max() < 1.35
+    assert (coarse * matrix).sum() > 0.8 * (fine * matrix).sum()
 
 
 @given(st.integers(2, 200), st.integers(2, 200), st.integers(0, 99))

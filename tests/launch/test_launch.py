@@ -3,12 +3,15 @@
 import os
 import signal
 import subprocess
+import threading
 
 import psutil
 import pytest
 from safetensors.torch import load_file
 
+from dasgd_node.launch import processes
 from dasgd_node.tasks.models import cnn
+from dasgd_node.topology.reading import parse_topology
 from tests import problems
 from tests.harness import (
     DASGD,
@@ -102,6 +105,22 @@ def test_a_launch_outlives_one_killed_node_but_not_the_loss_of_its_quorum(runnin
     node_process(family, "n2").kill()
     assert launcher.wait(60) == 3
     eventually(lambda: not alive(family), "all processes to end")
+
+
+def test_a_launch_kills_a_frozen_node_once_the_others_have_finished(tmp_path, monkeypatch):
+    monkeypatch.setattr(processes, "STRAGGLER_SECONDS", 1)
+    document = ring(3, **ENDLESS, network={"peer_timeout": 2, "linger": 0})
+    document["training"] = document["training"] | {"iterations": 2000}
+    frozen = []
+
+    def freeze(statuses):
+        if statuses[2].iteration and not frozen:
+            frozen.append(node_process(psutil.Process().children(recursive=True), "n2"))
+            frozen[0].suspend()
+
+    ending = processes.launch(parse_topology(document, ROOT), tmp_path, threading.Event(), freeze)
+    assert (ending["finished_peers"], ending["missing"]) == (["n0", "n1"], ["n2"])
+    assert not alive(frozen)
 
 
 def test_a_nodes_failure_ends_the_launch_and_names_it(tmp_path):
