@@ -108,10 +108,10 @@ def suits_log(key: str, values: Array) -> bool:
 def use_log(axes: Axes) -> None:
     """Put what has been drawn on a log scale. A constant, such as a fixed stepsize, gets room."""
     low, high = axes.dataLim.minposy, axes.dataLim.ymax
-    if 0 < low <= high < 1.05 * low:
-        axes.set_ylim(low / 2, high * 2)
-    elif low < 1 / LARGEST:
+    if low < 1 / LARGEST:
         axes.set_ylim(1 / LARGEST, 10 * max(high, 1 / LARGEST))
+    elif low <= high < 1.05 * low:
+        axes.set_ylim(low / 2, high * 2)
     axes.set_yscale("log", nonpositive="mask")
 
 

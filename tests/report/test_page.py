@@ -123,7 +123,7 @@ def test_an_absence_is_a_gap_between_its_two_marks(tmp_path):
 def test_a_diverged_run_says_why_and_users_text_stays_text(tmp_path):
     metrics = list(rows(range(5)))
     for row, loss in zip(metrics, [1e-320, 1e30, 1e308, float("inf"), None], strict=True):
-        row["loss"] = loss
+        row |= {"loss": loss, "stepsize": 1e-300}
     event = {"iteration": 2, "event": AWKWARD, "peers": [AWKWARD], "message": AWKWARD}
     failure = {"finished": False, "stop_reason": "diverged", "error": "<script>1 / 0</script>"}
     write_node(tmp_path / "a", AWKWARD, [AWKWARD, "b"], metrics, [event], **failure)
