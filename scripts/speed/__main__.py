@@ -47,7 +47,7 @@ def parse() -> argparse.Namespace:
     option("--peers", Path, "build/peers/bin/python", "the Python that has Flower and NVFlare")
     option("--only", str, [], "measure only what has all these words in its labels", nargs="+")
     option("--deadline", float, 600, "seconds after which a measurement is given up")
-    option("--mnist-rate", float, 0.1, "Flower's learning rate")
+    option("--mnist-rate", float, 0.3, "Flower's learning rate")
     option("--cifar10-rate", float, 0.03, "Flower's learning rate")
     option("--rates", float, None, "rates for `search`, in place of its own three", nargs="+")
     option("--rounds", int, 20, "Flower's rounds at most")
