@@ -8,7 +8,7 @@ from dasgd_node.algorithm.direction import Direction
 from dasgd_node.algorithm.interfaces import Objective
 from dasgd_node.algorithm.loop import Paper
 from dasgd_node.algorithm.method import Problem, Step
-from dasgd_node.algorithm.mixing import Mixer, norm
+from dasgd_node.algorithm.mixing import Mixer, distance, norm
 from dasgd_node.algorithm.state import Progress, State
 from dasgd_node.topology.rounds import MIX_X_EVERY, PROBE_EVERY
 
@@ -29,7 +29,7 @@ class AutoExact(Paper):
     def ratio(self, eta: float, x: Tensor, x_old: Tensor, y1: Tensor, y2: Tensor) -> float | None:
         """How much one step changed the gradient, which is eta * L for any direction."""
         before = norm(y2)
-        return norm(y1 - y2) / before if before else None
+        return distance(y1, y2) / before if before else None
 
 
 class Auto(AutoExact):

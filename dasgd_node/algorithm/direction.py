@@ -127,10 +127,13 @@ class Direction:
             step = orthogonalised(stack, self._precision)
             _reached(stack).mul_(values - origin).mul_(decay).add_(step, alpha=size)
         if self._others:
-            scale = (state.shared["squares"] / (1 - SQUARES_MOMENTUM**age)).sqrt_().add_(EPSILON)
-            others = ahead[split:].div_(scale.mul_(1 - MOMENTUM ** (age + 1)))
-            torch._foreach_mul_(others.split(self._others), self._step_factors(x[split:]))
-            others.addcmul_(x[split:], _reached(others.clone()), value=OTHER_DECAY)
+            others, values = ahead[split:], x[split:]
+            # Adam's two corrections for moments that began at zero.
+            scale = state.shared["squares"].div(1 - SQUARES_MOMENTUM**age).sqrt_().add_(EPSILON)
+            scale.mul_(1 - MOMENTUM ** (age + 1))
+            torch._foreach_div_(scale.split_with_sizes(self._others), self._step_factors(values))
+            steps = torch.div(others, scale, out=scale)
+            torch.addcmul(steps, _reached(others), values, value=OTHER_DECAY, out=others)
         return ahead
 
     def _matrices(self, vector: Tensor) -> Iterator[Tensor]:
@@ -139,7 +142,7 @@ class Direction:
             yield vector[start : (start := start + math.prod(stack))].view(stack)
 
     def _step_factors(self, others: Tensor) -> list[float]:
-        norms = torch.stack(torch._foreach_norm(others.split(self._others))).tolist()
+        norms = torch.stack(torch._foreach_norm(others.split_with_sizes(self._others))).tolist()
         return [
             min(max(norm / math.sqrt(size or 1) / USUAL_RMS, 1.0), MAX_STEP_FACTOR)
             for norm, size in zip(norms, self._others, strict=True)

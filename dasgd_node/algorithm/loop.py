@@ -10,7 +10,7 @@ from torch import Tensor
 
 from dasgd_node.algorithm.interfaces import Objective
 from dasgd_node.algorithm.method import Method, Step, finite_gradient
-from dasgd_node.algorithm.mixing import Mixer, is_sound, norm
+from dasgd_node.algorithm.mixing import Mixer, distance, is_sound
 from dasgd_node.algorithm.settling import current_stepsize
 from dasgd_node.algorithm.state import Progress, State
 from dasgd_node.algorithm.stepsize import next_stepsize
@@ -91,5 +91,5 @@ class Paper(Method):
 
     def ratio(self, eta: float, x: Tensor, x_old: Tensor, y1: Tensor, y2: Tensor) -> float | None:
         """Line 15, as eta * L."""
-        moved = norm(x - x_old)
-        return eta * norm(y1 - y2) / moved if moved else None
+        moved = distance(x, x_old)
+        return eta * distance(y1, y2) / moved if moved else None

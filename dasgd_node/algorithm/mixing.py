@@ -24,6 +24,12 @@ def norm(vector: Tensor) -> float:
     return math.sqrt(torch.dot(vector, vector).item())
 
 
+def distance(a: Tensor, b: Tensor) -> float:
+    """|a - b|, without a third vector of their size."""
+    starts = range(0, len(a), PIECE)
+    return math.hypot(*(norm(a[at : at + PIECE] - b[at : at + PIECE]) for at in starts))
+
+
 def is_sound(vector: Tensor) -> bool:
     """Whether a vector is finite and may be sent."""
     return norm(vector) < LARGEST_NORM
@@ -62,7 +68,7 @@ class Mixer:
         if sum(lengths) > PIECE:
             return [*(self.mix("y", y, len(y)) for y in trackers), self.mix("y", statistics)]
         joined = self.mix("y", torch.cat([*trackers, statistics]), sum(lengths))
-        return joined.split([*lengths, len(statistics)])
+        return joined.split_with_sizes([*lengths, len(statistics)])
 
     def mix_during(
         self, symbol: str, vector: Tensor, work: Callable[[], Result]
@@ -88,7 +94,8 @@ class Mixer:
                 v.add_(gap, alpha=step * self._neighbours.edge_weights[peer])
             if shares:
                 blend.add_(v, alpha=shares[done])
-        v.copy_(blend)
+        if shares:
+            v.copy_(blend)
 
     def _checked(self, peer: str, data: np.ndarray, packing: Packing) -> Tensor:
         if len(data) != (due := packing.size):

@@ -1,4 +1,4 @@
-"""The C allocator's settings, for processes that this package owns."""
+"""The C allocator's settings. They matter only under glibc."""
 
 import ctypes
 import platform
@@ -8,7 +8,7 @@ _TRIM_THRESHOLD, _TOP_PAD, _MMAP_THRESHOLD = -1, -2, -3
 
 
 def keep_freed_memory() -> None:
-    """Have glibc reuse each iteration's activations.
+    """Have glibc reuse each iteration's activations, in a process that this package owns.
 
     By default it hands them back to the kernel, and faulting them in again takes a fifth of the
     time of a convolutional network's gradient.
@@ -18,3 +18,9 @@ def keep_freed_memory() -> None:
         mallopt(_MMAP_THRESHOLD, 32 << 20)
         mallopt(_TRIM_THRESHOLD, 256 << 20)
         mallopt(_TOP_PAD, 64 << 20)
+
+
+def return_freed_memory() -> None:
+    """Hand back what loading the data and trying the model took."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)

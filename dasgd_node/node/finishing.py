@@ -1,8 +1,11 @@
 """The end of a run: one model for everyone, scored before it is called a success."""
 
-import torch
+from functools import partial
 
-from dasgd_node.algorithm.mixing import Mixer
+import torch
+from torch import Tensor
+
+from dasgd_node.algorithm.mixing import PIECE, Mixer, is_sound
 from dasgd_node.algorithm.recovery import has_blown_up
 from dasgd_node.errors import DivergedError
 from dasgd_node.node.record import Record
@@ -22,12 +25,7 @@ def finish(group: Group, replica: Replica) -> Marks:
     if learner.precision != x.dtype or state.progress.unshared:
         learner.calibrate(x, state.progress.iteration, final=True)
     pool_statistics(mixer, learner)
-    # The averages still differ in their last digits, so all take the first member's.
-    group.spread(
-        group.members[:1],
-        lambda: replica.model_record().pack(),
-        lambda data: replica.restore_model(Record.unpack(data)),
-    )
+    _take_first_members(group, replica)
     own = mark(replica, loss)
     review = combine(group, own)
     scores, broken = review.scores, review.broken
@@ -42,3 +40,26 @@ def finish(group: Group, replica: Replica) -> Marks:
     state.progress.reason = state.progress.reason or "budget"
     replica.commit(group.view)
     return own
+
+
+def _take_first_members(group: Group, replica: Replica) -> None:
+    """The averages still differ in their last digits. x goes in pieces, to spare memory."""
+    for piece in replica.state.x.split(PIECE):
+        group.spread(group.members[:1], partial(_bytes_of, piece), partial(_fill, piece))
+    group.spread(
+        group.members[:1],
+        lambda: replica.buffer_record().pack(),
+        lambda data: replica.restore_buffers(Record.unpack(data)),
+    )
+
+
+def _bytes_of(piece: Tensor) -> bytes:
+    return piece.cpu().numpy().tobytes()
+
+
+def _fill(piece: Tensor, data: bytes) -> None:
+    if len(data) != piece.nbytes:
+        raise ValueError("is of another model")
+    if not is_sound(theirs := torch.frombuffer(bytearray(data), dtype=piece.dtype)):
+        raise ValueError("holds values that are not finite")
+    piece.copy_(theirs)

@@ -60,6 +60,7 @@ class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
         self._metrics: BinaryIO | None = None
+        self._unwritten: list[str] = []
         self._flushed = 0.0
         self._lock = FileLock(path / ".lock", timeout=0, thread_local=False)
         with storing(path):
@@ -86,12 +87,9 @@ class RunFolder:
             self._metrics.seek(0, os.SEEK_END)
 
     def add_metrics(self, row: Mapping[str, Any]) -> None:
-        assert self._metrics is not None
-        with storing(self.path / METRICS):
-            self._metrics.write(json.dumps(row).encode() + b"\n")
-            if (now := time.monotonic()) > self._flushed + FLUSH_SECONDS:
-                self._metrics.flush()
-                self._flushed = now
+        self._unwritten.append(json.dumps(row))
+        if time.monotonic() > self._flushed + FLUSH_SECONDS:
+            self._flush_metrics()
 
     def add_event(self, entry: Mapping[str, Any]) -> None:
         with storing(self.path / EVENTS), (self.path / EVENTS).open("a") as file:
@@ -100,13 +98,20 @@ class RunFolder:
     def sync_metrics(self) -> int:
         """Put all rows on disk, and return their length."""
         assert self._metrics is not None
+        self._flush_metrics()
         with storing(self.path / METRICS):
-            self._metrics.flush()
             os.fsync(self._metrics.fileno())
         return self._metrics.tell()
 
     def close(self) -> None:
         if self._metrics:
-            with suppress(OSError):
-                self._metrics.close()
+            with suppress(StorageError, OSError), self._metrics:
+                self._flush_metrics()
         self._lock.release()
+
+    def _flush_metrics(self) -> None:
+        assert self._metrics is not None
+        rows, self._unwritten, self._flushed = self._unwritten, [], time.monotonic()
+        with storing(self.path / METRICS):
+            self._metrics.write("".join(f"{row}\n" for row in rows).encode())
+            self._metrics.flush()

@@ -15,6 +15,7 @@ from typing import Any
 from dasgd_node.errors import DasgdError, DivergedError, Interrupted, StorageError, blaming
 from dasgd_node.node import meeting
 from dasgd_node.node.agreement import run_settings, shared_settings
+from dasgd_node.node.allocator import return_freed_memory
 from dasgd_node.node.finishing import finish
 from dasgd_node.node.journal import Journal
 from dasgd_node.node.meeting import Standing
@@ -199,6 +200,7 @@ class Node:
     def _build(self, terms: Terms) -> Replica:
         self.replica = Replica(self._topology, terms, self._task.learner(terms), self._store.own)
         self._mesh.parcel_limit = MAX_NOTES_BYTES + self.replica.largest_parcel()
+        return_freed_memory()
         return self.replica
 
     def _wishes(self) -> int:

@@ -63,13 +63,18 @@ class Replica:
         """The state, with or without this peer's own part and the frozen weights."""
         kinds = self._model_tensors(own, frozen)
         if not self.ledger.finished:
-            kinds["shared"] = self.state.shared
+            shared = self.state.shared.items()
+            # An origin of zeros is one value, repeated.
+            kinds["shared"] = {name: v if v.stride(0) else v[:1] for name, v in shared}
             kinds["correction"] = self.state.corrections if own else {}
         return self._record(kinds, self.own if own else None)
 
-    def model_record(self, frozen: bool = False) -> Record:
+    def model_record(self, frozen: bool) -> Record:
         """x and the buffers, and the frozen weights if asked."""
         return self._record(self._model_tensors(own=False, frozen=frozen), None)
+
+    def buffer_record(self) -> Record:
+        return self._record({"buffer": self.learner.flat.buffers()}, None)
 
     def restore(self, record: Record, own: bool = True) -> None:
         """Take over a record. If it does not fit, raise ValueError and change nothing."""
@@ -86,6 +91,9 @@ class Replica:
 
     def restore_model(self, record: Record) -> None:
         self._load(record, self._model_tensors(own=False, frozen=bool(record.of_kind("frozen"))))
+
+    def restore_buffers(self, record: Record) -> None:
+        self._load(record, {"buffer": self.learner.flat.buffers()})
 
     def largest_parcel(self) -> int:
         """A bound on the bytes of tensors that a neighbour has reason to send in one round."""
@@ -107,9 +115,11 @@ class Replica:
 
     @torch.no_grad()
     def _load(self, record: Record, kinds: Kinds) -> None:
+        vectors = record.of_kind("shared") if "shared" in kinds else {}
+        if "origin" in vectors.keys() & self.state.shared and vectors["origin"].shape == (1,):
+            vectors["origin"] = vectors["origin"].expand_as(self.state.shared["origin"])
         for kind, expected in kinds.items():
-            _require_like(record.of_kind(kind), expected)
-        vectors = record.of_kind("shared")
+            _require_like(vectors if kind == "shared" else record.of_kind(kind), expected)
         if not all(vector.isfinite().all() for vector in vectors.values()):
             raise ValueError("holds values that are not finite")
         # The state's vectors may share memory, so they are replaced. The model's are filled.

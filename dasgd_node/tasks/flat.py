@@ -96,5 +96,4 @@ class FlatModel:
         return digest(self.frozen.values())
 
     def _views(self, vector: Tensor) -> list[Tensor]:
-        parts = zip(vector.split(self._sizes), self.parameters, strict=True)
-        return [part.view(parameter.shape) for part, parameter in parts]
+        return list(torch._utils._unflatten_dense_tensors(vector, self.parameters))

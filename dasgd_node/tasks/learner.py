@@ -214,4 +214,5 @@ class Learner:
             except Exception:
                 # If full precision fails as well, the first iteration reports it.
                 return False
-        return bool(torch.cosine_similarity(gradients[0], gradients[1], dim=0) > BFLOAT16_COSINE)
+        full, coarse = gradients
+        return bool(full.dot(coarse) > BFLOAT16_COSINE * full.norm() * coarse.norm())
