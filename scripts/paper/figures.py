@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 from dasgd_node.report.bands import draw_bands
 from dasgd_node.report.style import COLOURS, label_axis, styled
 from scripts.paper.outcomes import Outcome, Outcomes, series
-from scripts.paper.studies import CENTRALISED, DISTRIBUTED, PAPERS_BATCH, SWEEPS
+from scripts.paper.studies import BATCHES, CENTRALISED, DISTRIBUTED, PAPERS_BATCH, SWEEPS
 
 IMAGE_SETS = {"mnist": "MNIST", "cifar10": "CIFAR-10", "cifar100": "CIFAR-100"}
 # A method's place here decides its colour in every figure.
@@ -64,7 +64,7 @@ def _accuracy_and_stepsize(
         draw_bands(accuracy, groups, "test_accuracy", against=against)
         draw_bands(stepsize, groups, "stepsize", against=against, log=True)
         accuracy.set_title(title)
-        if not alike:
+        if not alike and any(groups.values()):
             accuracy.legend(loc="lower right", fontsize="small")
     if alike:
         _legend(figure, panels[0])
@@ -75,6 +75,8 @@ def _distances(outcomes: Outcomes) -> Figure:
     figure, (by_iteration, by_batch) = _panels(1, 2)
     by_iteration.set(title="Mushrooms, full batch", xlabel="Iteration")
     by_batch.set(title="Mushrooms, minibatches", xlabel="Batch size (log scale)", xscale="log")
+    by_batch.set_xticks(BATCHES, map(str, BATCHES))
+    by_batch.set_xticks([], minor=True)
     for axes, study in ((by_iteration, "convergence"), (by_batch, "batches")):
         for method, cases in series(outcomes[study]).items():
             done = {number: o.distances for number, o in cases.items() if o.distances}

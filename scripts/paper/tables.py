@@ -28,6 +28,9 @@ def all_tables(outcomes: Outcomes) -> str:
     tables = {
         "Seeds that finished": by_method(DATA_SETS | NOISY, _seeds),
         "Final test accuracy, %": by_method(DATA_SETS, over_seeds(_accuracy, ".1f")),
+        "Mean test accuracy over a run's second half, %": by_method(
+            DATA_SETS, over_seeds(_late_accuracy, ".1f")
+        ),
         "Swing of test accuracy, points": by_method(
             DATA_SETS, over_seeds(lambda run: 100 * _swing(run, "test_accuracy"), ".1f")
         ),
@@ -46,6 +49,10 @@ def all_tables(outcomes: Outcomes) -> str:
 
 def _accuracy(run: Run) -> float:
     return 100 * run.scores["test_accuracy"]
+
+
+def _late_accuracy(run: Run) -> float:
+    return 100 * float(_second_half(run.curve("test_accuracy")[1]).mean())
 
 
 def _second_half(values: np.ndarray) -> np.ndarray:
