@@ -3,7 +3,7 @@
 from dasgd_node.algorithm.state import State
 
 # The average weighs iteration t by about t to this power.
-POWER = 8
+POWER = 10
 
 
 def follow(state: State, iterations: int = 1) -> None:

@@ -1,6 +1,7 @@
 """One launched node's process. The fork server imports this, and with it torch, only once."""
 
 import contextlib
+import gc
 import logging
 import multiprocessing
 import os
@@ -51,6 +52,8 @@ def run_child(topology: Topology, peer_id: str, out: Path, pipe: Connection, lea
     logging.getLogger("dasgd").addHandler(reporter)
     logging.getLogger("dasgd").setLevel(logging.INFO)
     keep_freed_memory()
+    # Collecting would write to every inherited object, and so copy its page.
+    gc.freeze()
     torch.set_num_threads(share_of_threads(len(topology.ids)))
 
     def leaving() -> bool:

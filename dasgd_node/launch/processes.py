@@ -13,6 +13,7 @@ from typing import Any
 from dasgd_node.errors import DasgdError, Interrupted, NetworkError
 from dasgd_node.launch.local import localised
 from dasgd_node.launch.outcome import first_cause, refuse_finished, write_summary
+from dasgd_node.topology.model import TORCHVISION_MODELS
 from dasgd_node.topology.schema import Topology
 from dasgd_node.transport import node_pb2 as pb
 
@@ -23,6 +24,12 @@ LEAVE_SECONDS = 30.0
 # The time that nodes get to end after the first has finished. A frozen one never does.
 STRAGGLER_SECONDS = 30.0
 WATCH_SECONDS = 0.25
+_READERS = {
+    "digits": "sklearn.datasets",
+    "csv": "dasgd_node.tasks.data.tables",
+    "image-folder": "dasgd_node.tasks.data.image_folders",
+    "npz": "dasgd_node.tasks.data.npz",
+}
 Watch = Callable[[list[pb.StatusReply]], None]
 
 
@@ -31,16 +38,12 @@ def launch(
     out: Path,
     leaving: threading.Event,
     watch: Watch,
-    preload: tuple[str, ...] = (),
 ) -> dict[str, Any]:
-    """Run all peers to the end and return the run's summary. Setting `leaving` interrupts.
-
-    `preload` names modules that every node needs, so that they are imported once.
-    """
+    """Run all peers to the end and return the run's summary. Setting `leaving` interrupts."""
     began = time.monotonic()
     refuse_finished(topology, out)
     with localised(topology, out) as local:
-        brood = _Brood(local, preload)
+        brood = _Brood(local)
         try:
             brood.start(out)
             brood.tend(leaving, watch)
@@ -49,6 +52,14 @@ def launch(
     if failure := first_cause(brood.errors):
         raise failure
     return write_summary(topology, out, time.monotonic() - began)
+
+
+def _shared_imports(topology: Topology) -> list[str]:
+    """What every node would import. The fork server does that once, and they share the memory."""
+    modules = ["dasgd_node.launch.child", "numpy.random"]
+    if reader := _READERS.get(topology.data.name or ""):
+        modules.append(reader)
+    return modules + ["torchvision"] * (topology.model.name in TORCHVISION_MODELS)
 
 
 def _enter(*arguments: Any) -> None:
@@ -61,13 +72,13 @@ def _enter(*arguments: Any) -> None:
 class _Brood:
     """The nodes' processes. A node's error ends the run; a node that is killed is a lost device."""
 
-    def __init__(self, topology: Topology, preload: tuple[str, ...]) -> None:
+    def __init__(self, topology: Topology) -> None:
         self.errors: dict[str, DasgdError] = {}
         self._topology, self._finished = topology, False
         self._context: Any = multiprocessing.get_context(
             "forkserver" if sys.platform == "linux" else "spawn"
         )
-        self._context.set_forkserver_preload(["dasgd_node.launch.child", *preload])
+        self._context.set_forkserver_preload(_shared_imports(topology))
         self._leave_all = self._context.RawValue("b", 0)
         self._running: dict[Any, tuple[str, Any]] = {}
         self._statuses = {

@@ -19,6 +19,8 @@ from dasgd_node.topology.schema import Topology
 # Settling gets at least ten, so that it shows in the metrics.
 REVIEW_BOUNDS = (10, 250)
 FULL_BATCH_REVIEW = 50
+# The model changes fastest at first, so the first few intervals are halved, if they are long.
+HALVED, HALVED_FROM = 3, 128
 
 Kinds = dict[str, dict[str, Tensor]]
 
@@ -47,6 +49,8 @@ class Replica:
 
     def review_is_due(self) -> bool:
         progress, every = self.state.progress, self._chosen_review or self._usual_review
+        if not self._chosen_review and every >= HALVED_FROM and progress.iteration < HALVED * every:
+            every //= 2
         if self._chosen_review or progress.settle_from is None or progress.settle_until is None:
             return progress.iteration % every == 0
         tenth = (progress.settle_until - progress.settle_from) // 10

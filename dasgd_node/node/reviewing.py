@@ -15,7 +15,9 @@ from dasgd_node.tasks.learner import Learner
 from dasgd_node.transport.group import Group
 
 # Test samples a peer scores during the run. The final score uses all of them.
-INTERIM_TEST_SAMPLES = 1000
+INTERIM_TEST_SAMPLES = 2000
+# The untrained model needs only a rough score, and the first step waits for it.
+FIRST_TEST_SAMPLES = 250
 
 
 class Marks(BaseModel):
@@ -57,11 +59,11 @@ def mark(replica: Replica, loss: float | None, pooling: Mixer | None = None) -> 
     the method keeps one. They then show about what stopping now would give.
     """
     learner, state, final = replica.learner, replica.state, pooling is None
-    x, most = state.x, None if final else INTERIM_TEST_SAMPLES
+    x, most = state.x, INTERIM_TEST_SAMPLES if state.progress.iteration else FIRST_TEST_SAMPLES
     marks, samples = Marks(sketch=sketch(x)), replica.ledger.terms.samples[replica.own.peer]
     marks.add("train_", samples, {"loss": math.nan if loss is None else loss})
     averaged = pooling and "average" in state.shared and state.progress.iteration
-    held_out, tests = learner.samples.held_out(), learner.samples.test(most)
+    held_out, tests = learner.samples.held_out(), learner.samples.test(None if final else most)
     # During local steps x is this peer's alone, and BatchNorm's statistics lag behind it.
     held = None if averaged and state.progress.unshared else learner.evaluate(x, held_out, final)
     with learner.buffers_kept():

@@ -49,6 +49,7 @@ class FlatModel:
         if not self.parameters:
             raise InputError("the model has no parameter to train")
         self._sizes = [parameter.numel() for parameter in self.parameters]
+        self.size = sum(self._sizes)
         self.matrices = [matrix_shape(matrix) for matrix in first]
         self.others = self._sizes[len(first) :]
         self._model = model
@@ -68,7 +69,7 @@ class FlatModel:
 
     def gradient(self, loss: Tensor) -> Tensor:
         parts = torch.autograd.grad(loss, self.parameters, materialize_grads=True)
-        gradient = self.parameters[0].new_empty(sum(self._sizes))
+        gradient = self.parameters[0].new_empty(self.size)
         torch._foreach_copy_(self._views(gradient), [part.to_dense() for part in parts])
         for held in self._held:
             gradient[held] = 0

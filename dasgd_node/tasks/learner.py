@@ -63,6 +63,7 @@ class Learner:
             prefer_channels_last(model, trial)
             anatomy = examine(model, trial)
         self.flat = FlatModel(model, anatomy.hidden)
+        self.work_a_value = anatomy.multiplications / len(trial.rows) / self.flat.size
         self._rescaling: Rescaling | None = None
         if terms.loss == "cross_entropy" and anatomy.features_last:
             self._measures = with_classes_last(measures)

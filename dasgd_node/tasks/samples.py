@@ -65,5 +65,5 @@ class Samples:
     @property
     def _evaluation_size(self) -> int:
         # Without gradients, several batches fit in the memory that one took.
-        size = self._batch_size or FULL_BATCH_CHUNK
-        return max(size, min(8 * size, 256))
+        size = FULL_BATCH_CHUNK if self._batch_size is None else self.batch_size
+        return max(size, min(8 * size, 64))

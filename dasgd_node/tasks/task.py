@@ -21,6 +21,11 @@ from dasgd_node.tasks.terms import Description, Terms, describe, settle_terms
 from dasgd_node.topology.model import GIVEN
 from dasgd_node.topology.schema import Topology
 
+# With this many multiplications for each sample and trained value, a step and its exchange cost
+# little beside a gradient. Smaller batches then learn more in the same time.
+HEAVY_WORK = 128
+HEAVY_BATCH = 32
+
 
 @dataclass(frozen=True)
 class Given:
@@ -41,6 +46,7 @@ class Task:
         self.device = pick_device(topology.peer(peer_id).device, dtype, local_index)
         self._source = given.source or read_source(topology, peer_id)
         self._opened: tuple[dict[str, object], LocalData] | None = None
+        self._learner: tuple[Terms, Learner] | None = None
         self._blueprint = Blueprint(topology.model, topology.folder, given.model)
         early = not self._blueprint.needs_sizes
         self._model = self._blueprint.build(topology.training.seed) if early else None
@@ -61,22 +67,21 @@ class Task:
         preprocessing = self._source.agree(gather)
         loss = "given" if self._given.loss else self._topology.training.loss
         told = describe(self._open(preprocessing), loss, sizes_model=self._model is None)
-        return settle_terms(self._topology, preprocessing, gather(told, Description))
+        terms = settle_terms(self._topology, preprocessing, gather(told, Description))
+        if self._topology.training.batch_size == "auto" and (terms.batch_size or 0) > HEAVY_BATCH:
+            heavy = self.learner(terms).work_a_value >= HEAVY_WORK
+            if all(gather(heavy, bool).values()):
+                terms.batch_size = HEAVY_BATCH
+        return terms
 
     def learner(self, terms: Terms) -> Learner:
-        topology, training = self._topology, self._topology.training
-        model = self._model
-        if model is None:
-            model = self._blueprint.build(training.seed, terms.shape, terms.outputs)
-        seed = derive(training.seed, topology.ids.index(self._peer_id))
-        noisy = terms.batch_size is not None
-        auto = topology.algorithm.name == "auto"
-        holds_out = noisy and (auto or topology.settles)
-        samples = Samples(self._open(terms.preprocessing), terms.batch_size, holds_out, seed)
-        loss, metric = self._given.loss or terms.loss, self._given.metric or training.metric
-        scores = measures(loss, metric, topology.folder)
-        plain = not (auto and noisy)
-        return Learner(model, samples, scores, terms, training, self.device, plain, seed)
+        """Built once, since that changes the model. Only the batch size may differ afterwards."""
+        basis = terms.model_copy(update={"batch_size": None})
+        if self._learner is None or self._learner[0] != basis:
+            self._learner = basis, self._new_learner(terms)
+        if terms.batch_size:
+            self._learner[1].samples.resize(terms.batch_size)
+        return self._learner[1]
 
     def exports(self, terms: Terms) -> dict[str, bytes]:
         """The files, by path in the run folder, that predictions need beside the weights."""
@@ -94,6 +99,21 @@ class Task:
         )
         code = {f"{CODE}/{name}": source for name, source in self._code.items()}
         return code | {CARD: card.model_dump_json(indent=2).encode() + b"\n"}
+
+    def _new_learner(self, terms: Terms) -> Learner:
+        topology, training = self._topology, self._topology.training
+        model = self._model
+        if model is None:
+            model = self._blueprint.build(training.seed, terms.shape, terms.outputs)
+        seed = derive(training.seed, topology.ids.index(self._peer_id))
+        noisy = terms.batch_size is not None
+        auto = topology.algorithm.name == "auto"
+        holds_out = noisy and (auto or topology.settles)
+        samples = Samples(self._open(terms.preprocessing), terms.batch_size, holds_out, seed)
+        loss, metric = self._given.loss or terms.loss, self._given.metric or training.metric
+        scores = measures(loss, metric, topology.folder)
+        plain = not (auto and noisy)
+        return Learner(model, samples, scores, terms, training, self.device, plain, seed)
 
     def _open(self, preprocessing: dict[str, object]) -> LocalData:
         if self._opened is None or self._opened[0] != preprocessing:

@@ -27,7 +27,6 @@ def launch_and_show(topology: "Topology", out: Path) -> None:
     from dasgd_node.launch.processes import launch
     from dasgd_node.node.folder import MODEL
 
-    preload = ("sklearn.datasets",) if topology.data.name == "digits" else ()
     with showing_progress() as show:
-        summary = launch(topology, out, leave_on_signals(), show, preload)
+        summary = launch(topology, out, leave_on_signals(), show)
     print_outcome(summary, out / summary["finished_peers"][0] / MODEL)

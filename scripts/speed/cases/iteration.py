@@ -37,8 +37,10 @@ def run(bench: Bench) -> None:
 
 def _dasgd(bench: Bench, method: str) -> Row:
     topology = trivial_network(PEERS, "ring", "wide", bench.options.iterations or ITERATIONS)
+    # On data this easy the paper's beta raises the stepsize until the run diverges.
+    algorithm = {"name": method, "beta": 1.001} if method == "paper" else method
     with bench.crew(method) as crew:
-        network = Network(crew, topology | {"algorithm": method})
+        network = Network(crew, topology | {"algorithm": algorithm})
         network.start()
         return network.finish() | per_iteration(network.rows.values())
 
