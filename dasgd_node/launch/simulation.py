@@ -38,9 +38,10 @@ def simulate(
         def connect(_: object) -> None:
             # No deadline may run while the other peers still load their data.
             ready.append(mesh)
-            loaded.notify_all()
+            if len(ready) == len(meshes):
+                board.plug_all(meshes)
+                loaded.notify_all()
             loaded.wait_for(lambda: len(ready) == len(meshes) or errors or crashes)
-            board.plug(mesh)
 
         with board.lock:
             try:
@@ -51,8 +52,11 @@ def simulate(
             except BaseException as error:
                 crashes.append(error)
                 leave.set()
-            loaded.notify_all()
-            board.unplug(mesh)
+            if errors or crashes:
+                # Each closed link sends the next peer home, so no news needs to travel.
+                board.silent = True
+                board.unplug(mesh)
+                loaded.notify_all()
 
     pairs = zip(nodes, meshes, strict=True)
     threads = [threading.Thread(target=live, args=pair, daemon=True) for pair in pairs]

@@ -17,6 +17,8 @@ from dasgd_node.topology.weights import Weights
 SAME_EIGENVALUE = 1e-12
 # A plan may magnify rounding errors this much, which leaves float32 four good digits.
 MAX_MAGNIFICATION = 1000.0
+# On long graphs Chebyshev rounds magnify them more, so there three digits must do.
+LONG_MAGNIFICATION = 10_000.0
 # The share of the peers' disagreement that Chebyshev rounds may leave in training.
 TRAINING_RESIDUAL = 0.01
 # The same for a centralised method, where it is as small as float32's rounding.
@@ -53,7 +55,8 @@ def power(weights: Weights, exponent: int) -> Plan:
     points = np.append(roots, 1.0)
     basis = np.cumprod(np.column_stack([np.ones_like(points), _factors(points, roots)]), axis=1)
     shares = np.linalg.solve(basis, points**exponent)
-    if (np.abs(basis) @ np.abs(shares)).max() > MAX_MAGNIFICATION or not _stable(weights, roots):
+    blending = (np.abs(basis) @ np.abs(shares)).max()
+    if max(blending, magnification(weights, _steps(roots))) > MAX_MAGNIFICATION:
         return plain
     return Plan(_steps(roots), tuple(shares.tolist()))
 
@@ -65,11 +68,17 @@ def average(weights: Weights, residual: float) -> Plan:
         return Plan(_steps(roots), exact=True)
     centre, radius = (roots[-1] + roots[0]) / 2, (roots[-1] - roots[0]) / 2
     count = math.ceil(math.acosh(1 / residual) / math.acosh((1 - centre) / radius))
-    # Inexact rounds must mix x as well as y1, so they cost double.
-    if len(roots) <= 2 * count and _stable(weights, ordered := _leja(roots)):
-        return Plan(_steps(ordered), exact=True)
     nodes = centre - radius * np.cos(np.pi * (np.arange(count) + 0.5) / count)
-    return Plan(_steps(_leja(nodes)))
+    inexact = _steps(_leja(nodes))
+    # Inexact rounds must mix x as well as y1, so they cost double.
+    if len(roots) <= 2 * count:
+        exact, limit = (
+            _steps(_leja(roots)),
+            min(magnification(weights, inexact), LONG_MAGNIFICATION),
+        )
+        if magnification(weights, exact) <= max(MAX_MAGNIFICATION, limit):
+            return Plan(exact, exact=True)
+    return Plan(inexact)
 
 
 def _steps(roots: np.ndarray) -> tuple[float, ...]:
@@ -95,10 +104,6 @@ def _leja(roots: np.ndarray) -> np.ndarray:
         with np.errstate(divide="ignore"):
             reach = reach + np.log(np.abs(roots - roots[order[-1]]))
     return roots[order]
-
-
-def _stable(weights: Weights, roots: np.ndarray) -> bool:
-    return magnification(weights, _steps(roots)) <= MAX_MAGNIFICATION
 
 
 def magnification(weights: Weights, steps: tuple[float, ...]) -> float:

@@ -32,13 +32,13 @@ class Weights:
 
     def within(self, links: Mapping[str, Iterable[str]]) -> "Weights":
         """W on the links that are up. A lost edge's weight returns to the diagonal."""
-        return Weights(
-            {
-                peer: {other: w for other, w in row.items() if other in links[peer]}
-                for peer, row in self.rows.items()
-                if peer in links
-            }
-        )
+        rows = {
+            peer: {other: w for other, w in row.items() if other in links[peer]}
+            for peer, row in self.rows.items()
+            if peer in links
+        }
+        # What is cached about the whole graph is costly, and simulated peers share it.
+        return self if rows == self.rows else Weights(rows)
 
     def matrix(self) -> np.ndarray:
         place = {peer: i for i, peer in enumerate(self.rows)}
@@ -57,8 +57,16 @@ class Weights:
         return float(np.abs(self.spectrum).max(initial=0))
 
     @cached_property
+    def hops(self) -> dict[str, dict[str, int]]:
+        return {peer: distances(self.rows, peer) for peer in self.rows}
+
+    @cached_property
     def diameter(self) -> int:
-        return max(max(distances(self.rows, peer).values()) for peer in self.rows)
+        return max(max(row.values()) for row in self.hops.values())
+
+    def relay(self, author: str, reader: str) -> str:
+        """The one neighbour from which `reader` gets word from `author`, by a shortest path."""
+        return min(sorted(self.rows[reader]), key=self.hops[author].__getitem__)
 
     def check(self) -> None:
         """Raise ValueError, with the mend, where Assumption 2 fails."""

@@ -1,7 +1,8 @@
 """The peers of one view, working in lockstep. Every method may raise Regroup."""
 
+from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping
-from functools import cache
+from functools import cache, cached_property
 from typing import Any, NoReturn, TypeVar
 
 import numpy as np
@@ -31,7 +32,6 @@ class Group:
         self.members = list(self.weights.rows)
         self.edge_weights = self.weights.rows[self.me]
         self._mesh = mesh
-        self._hops = {peer: distances(self.weights.rows, peer) for peer in self.edge_weights}
         self._round = 0
         self._votes = 0
         self._ballot_closes: int | None = None
@@ -42,24 +42,26 @@ class Group:
 
     def swap(self, symbol: str, data: np.ndarray) -> dict[str, np.ndarray]:
         """Trade the bytes of the vector "x" or "y", or "padding", with every neighbour."""
-        return self._trade(_CONTENTS[symbol], data.data, self.edge_weights)
+        return self._trade(_CONTENTS[symbol], dict.fromkeys(self.edge_weights, data.data))
 
     def gather(self, value: Value, kind: Any) -> dict[str, Value]:
         """Every member's value, in the members' order. `kind` says how to validate them."""
         notes = _notes(kind)
-        known = fresh = notes.validate_json(notes.dump_json({self.me: value}))
-        for hop in range(self.weights.diameter):
-            sent = memoryview(notes.dump_json(fresh))
-            fresh = {}
-            for peer, data in self._trade(pb.CONTENT_NOTES, sent, self.edge_weights).items():
+        known = notes.validate_json(notes.dump_json({self.me: value}))
+        for hop in range(1, self.weights.diameter + 1):
+            sent = {
+                peer: memoryview(notes.dump_json({author: known[author] for author in authors}))
+                for peer in self.edge_weights
+                if (authors := self._routes.get((self.me, peer, hop)))
+            }
+            for peer, data in self._trade(pb.CONTENT_NOTES, sent).items():
                 try:
-                    heard = notes.validate_json(data.tobytes())
+                    heard = notes.validate_json(data.tobytes()) if len(data) else {}
                 except ValidationError:
                     self.reject(peer, "sent notes that cannot be read")
-                if any(far == hop and m not in heard for m, far in self._hops[peer].items()):
-                    self.reject(peer, "left out a note that it had to pass on")
-                fresh |= {author: note for author, note in heard.items() if author not in known}
-            known = known | fresh
+                if heard.keys() != set(self._routes.get((peer, self.me, hop), ())):
+                    self.reject(peer, "left out a note that it had to pass on, or added one")
+                known.update(heard)
         return {member: known[member] for member in self.members}
 
     def spread(
@@ -71,11 +73,13 @@ class Group:
         """
         rows = self.weights.rows
         hops = distances(rows, *holders)
-        source = {peer: min(rows[peer], key=hops.__getitem__) for peer in rows if hops[peer]}
+        source = {
+            peer: min(sorted(rows[peer]), key=hops.__getitem__) for peer in rows if hops[peer]
+        }
         for hop in range(1, max(hops.values()) + 1):
             takers = [p for p in self.edge_weights if hops[p] == hop and source[p] == self.me]
             data = memoryview(pack()) if takers else _NOTHING
-            received = self._trade(pb.CONTENT_STATE, data, takers)
+            received = self._trade(pb.CONTENT_STATE, dict.fromkeys(takers, data))
             if hops[self.me] == hop:
                 try:
                     take(received[source[self.me]].tobytes())
@@ -102,15 +106,22 @@ class Group:
         self._mesh.ban(peer, fault)
         raise Regroup
 
-    def _trade(
-        self, content: pb.Content, data: memoryview, takers: Collection[str]
-    ) -> dict[str, np.ndarray]:
-        """One round: `data` goes to `takers`, and an empty parcel to the other neighbours."""
-        full = self._frames(content, data)
-        outgoing: Mapping[str, list[bytes]] = {
-            peer: full if peer in takers else self._frames(content, _NOTHING)
-            for peer in self.edge_weights
-        }
+    @cached_property
+    def _routes(self) -> dict[tuple[str, str, int], list[str]]:
+        """Whose notes cross each of this peer's links, by sender, receiver and hop."""
+        routes, weights = defaultdict(list), self.weights
+        for author, hops in weights.hops.items():
+            for reader in {self.me, *self.edge_weights} - {author}:
+                if self.me in (reader, sender := weights.relay(author, reader)):
+                    routes[sender, reader, hops[reader]].append(author)
+        return routes
+
+    def _trade(self, content: pb.Content, data: Mapping[str, memoryview]) -> dict[str, np.ndarray]:
+        """One round. Neighbours that `data` leaves out get an empty parcel."""
+        parts = {peer: data.get(peer, _NOTHING) for peer in self.edge_weights}
+        distinct = {id(part): part for part in parts.values()}
+        frames = {key: self._frames(content, part) for key, part in distinct.items()}
+        outgoing = {peer: frames[id(part)] for peer, part in parts.items()}
         parcels = self._mesh.swap(self.view, outgoing)
         for peer, parcel in parcels.items():
             if (parcel.header.round, parcel.header.content) != (self._round, content):

@@ -2,8 +2,9 @@
 
 import threading
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
+from dasgd_node.transport import wire
 from dasgd_node.transport.mesh import Connection, Mesh
 
 
@@ -16,6 +17,8 @@ class Switchboard:
 
     def __init__(self) -> None:
         self.lock = threading.RLock()
+        # While this is set, frames are dropped.
+        self.silent = False
         self._meshes: dict[str, Mesh] = {}
         self._pending: deque[Callable[[], None]] = deque()
         self._delivering = False
@@ -26,6 +29,18 @@ class Switchboard:
             self._meshes[mesh.me] = mesh
             for neighbour in mesh.declared.rows[mesh.me]:
                 self.connect(mesh.me, neighbour)
+
+    def plug_all(self, meshes: Collection[Mesh]) -> None:
+        """Like `plug` for each, without flooding the network with the news of every link."""
+        with self.lock:
+            self.silent = True
+            for mesh in meshes:
+                self.plug(mesh)
+            news = wire.report_frame(mesh.report() for mesh in meshes)
+            for mesh in meshes:
+                for connection in mesh.connections()[:1]:
+                    mesh.receive(connection, news)
+            self.silent = False
 
     def unplug(self, mesh: Mesh) -> None:
         with self.lock:
@@ -75,7 +90,7 @@ class _Wire:
             for frame in frames:
                 self._board.carry(self._receiver, self.arrival, frame)
 
-        if self._open:
+        if self._open and not self._board.silent:
             self._board.schedule(deliver)
 
     def close(self) -> None:

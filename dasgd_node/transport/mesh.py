@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from dasgd_node.topology.weights import Weights
+from dasgd_node.transport import node_pb2 as pb
 from dasgd_node.transport import wire
 from dasgd_node.transport.roster import Roster
 from dasgd_node.transport.wire import Assembler, Misbehaviour, Parcel
@@ -129,6 +130,9 @@ class Mesh:
                     self._changed.notify_all()
         except Misbehaviour as fault:
             self.ban(connection.peer, str(fault))
+
+    def report(self) -> pb.Report:
+        return self._roster.reports[self.me]
 
     def connections(self) -> list[Connection]:
         with self._changed:
