@@ -1,6 +1,5 @@
 """The choices in which `auto` departs from `paper`. The loop is the same."""
 
-import torch
 from torch import Tensor
 
 from dasgd_node.algorithm.averaging import follow
@@ -10,6 +9,7 @@ from dasgd_node.algorithm.loop import Paper
 from dasgd_node.algorithm.method import Problem, Step
 from dasgd_node.algorithm.mixing import Mixer, distance, norm
 from dasgd_node.algorithm.state import Progress, State
+from dasgd_node.algorithm.stepsize import shared_stepsize
 from dasgd_node.topology.rounds import MIX_X_EVERY, PROBE_EVERY
 
 CEILING = 0.01
@@ -50,16 +50,18 @@ class Auto(AutoExact):
         return state
 
     def begin(self, state: State, objective: Objective, mixer: Mixer) -> float | None:
+        progress = state.progress
+        if progress.unshared:
+            progress.stepsize = shared_stepsize(progress, mixer)
         loss = super().begin(state, objective, mixer)
-        state.progress.unshared = state.progress.last_unshared = 0
+        progress.unshared = progress.last_unshared = 0
         return loss
 
     def iterate(self, state: State, objective: Objective, mixer: Mixer) -> Step:
         progress = state.progress
         # Rounded trackers differ a little by node, and Line 16 would let the stepsizes drift apart.
         if mixer.bits < 32 and progress.iteration % MIX_X_EVERY == 0:
-            own = torch.tensor([progress.stepsize], dtype=torch.float64)
-            progress.stepsize = max(float(mixer.mix("y", own)), 0.0)
+            progress.stepsize = shared_stepsize(progress, mixer)
         step = super().iterate(state, objective, mixer)
         if not progress.unshared:
             follow(state)

@@ -17,6 +17,7 @@ from dasgd_node.algorithm.interfaces import Objective
 from dasgd_node.algorithm.method import Method, Step, finite_gradient
 from dasgd_node.algorithm.mixing import Mixer
 from dasgd_node.algorithm.state import Progress, State
+from dasgd_node.algorithm.stepsize import shared_stepsize
 
 # The share of a correction that each exchange replaces. A few batches give a noisy one.
 CORRECTION_RATE = 0.5
@@ -49,13 +50,13 @@ def iterate(method: Method, state: State, objective: Objective, mixer: Mixer) ->
 
 def exchange(state: State, objective: Objective, mixer: Mixer) -> tuple[Tensor, Losses]:
     """Also returns the network's statistics. If it raises, the state is as it was."""
-    progress, kept, length = state.progress, state.corrections, len(state.x)
+    progress, kept = state.progress, state.corrections
     loss_before = finite_gradient(objective, state.x, progress.iteration)[1]
-    x = mixer.mix("x", torch.cat([state.x, state.x.new_tensor([progress.stepsize])]), length)
+    x = mixer.mix("x", state.x.clone(), len(state.x))
     # Only at one and the same x do the nodes' statistics show how their data differ.
-    loss_after, statistics = finite_gradient(objective, x[:length], progress.iteration)[1:]
+    loss_after, statistics = finite_gradient(objective, x, progress.iteration)[1:]
     mean, statistics = mixer.mix_together([kept["mean"].clone()], statistics)
-    state.shared["x"], progress.stepsize = x[:length], max(float(x[length]), 0.0)
+    progress.stepsize, state.shared["x"] = shared_stepsize(progress, mixer), x
     before = kept.get("y1", mean.new_zeros(()))
     kept["y1"] = kept["y2"] = torch.lerp(before, mean - kept["mean"], CORRECTION_RATE)
     follow(state, progress.unshared)

@@ -53,12 +53,8 @@ class Paper(Method):
         g, loss, statistics = finite_gradient(objective, x, t)
         gradients = {"y1": g} if g_old is None else {"y1": g, "y2": g_old}
         corrects = not (self.adaptive and mixer.exact)
-        starts = [  # Lines 8, 9
-            gradient + state.corrections.get(name, 0)
-            if corrects or self.exact_gradients or name in state.corrections
-            else gradient
-            for name, gradient in gradients.items()
-        ]
+        # Lines 8, 9
+        starts = [self._corrected(state, name, gradients[name], corrects) for name in gradients]
         *trackers, statistics = mixer.mix_together(starts, statistics)  # Lines 10-14
         # With exact gradients y2 is the last y1, which makes this Algorithm 2.
         y1, y2 = trackers[0], state.y1 if g_old is None else trackers[1]
@@ -93,3 +89,9 @@ class Paper(Method):
         """Line 15, as eta * L."""
         moved = distance(x, x_old)
         return eta * distance(y1, y2) / moved if moved else None
+
+    def _corrected(self, state: State, name: str, gradient: Tensor, keep: bool) -> Tensor:
+        """g + c, for mixing to overwrite. g itself serves if it is not needed again."""
+        if name in state.corrections:
+            return gradient + state.corrections[name]
+        return gradient.clone() if keep or self.exact_gradients else gradient

@@ -14,7 +14,8 @@ Seconds = Annotated[float, Field(ge=0, le=1e9)]
 ROUNDING_SECONDS = 0.02
 ROUNDING_SHARE = 0.1
 # How much a plan may magnify the errors of each width.
-MAGNIFICATIONS = {16: 500.0, 8: 8.0}
+# Neither limit is a whole number, which stars reach exactly and machines would round apart.
+MAGNIFICATIONS = {16: 500.5, 8: 8.5}
 # Local steps cost accuracy, so the exchange must be slow both in itself and against the work.
 LOCAL_SECONDS = 0.2
 LOCAL_RATIO = 3.0
@@ -32,7 +33,9 @@ class Timing(BaseModel):
 
     # Whether its gradients are rounded to bfloat16 anyway.
     coarse: bool = False
-    # An iteration's own work, and the part of that which is gradients.
+    # Whether it has too few samples to fill a batch, which makes it quick.
+    short: bool = False
+    # The own work of an iteration that does not probe, and its gradient's part in that.
     busy: Seconds = 0
     gradient: Seconds = 0
     # A round with its neighbours.
@@ -65,14 +68,15 @@ def choose_pace(
     exchange = bits * per_bit + rounds * max(timing.latency for timing in timings)
     if not busy or exchange < max(LOCAL_SECONDS, LOCAL_RATIO * busy):
         return Pace(bits)
-    wanted = 2 ** round(math.log2(LOCAL_RATIO * exchange / busy))
-    steps = min(wanted, LOCAL_STEPS[1], most_steps)
+    wanted = min(LOCAL_RATIO * exchange / busy, LOCAL_STEPS[1])
+    steps = min(2 ** round(math.log2(wanted)), most_steps)
     return Pace(bits, steps if steps >= LOCAL_STEPS[0] else 1)
 
 
 def choose_batch(own: Timing, timings: Collection[Timing], batch: int, full: int) -> int:
     """The batch with which this peer keeps up with the median one. It took `batch` so far."""
-    usual, fixed = median_low(timing.busy for timing in timings), own.busy - own.gradient
+    usual = median_low([timing.busy for timing in timings if not timing.short] or [own.busy])
+    fixed = own.busy - own.gradient
     at_full = fixed + own.gradient * full / batch
     if not own.gradient or at_full < max(SLOW_RATIO * usual, usual + SLOW_SECONDS):
         return full

@@ -1,6 +1,11 @@
-"""Line 16."""
+"""Line 16, and keeping the nodes' stepsizes together."""
 
 import math
+
+import torch
+
+from dasgd_node.algorithm.mixing import Mixer
+from dasgd_node.algorithm.state import Progress
 
 
 def next_stepsize(eta: float, ratio: float | None, beta: float, r: float) -> float:
@@ -15,3 +20,9 @@ def next_stepsize(eta: float, ratio: float | None, beta: float, r: float) -> flo
     if excess <= 0:
         return beta * eta
     return eta * min(beta, 0.7 * math.sqrt(r / excess))
+
+
+def shared_stepsize(progress: Progress, mixer: Mixer) -> float:
+    """The mean of the nodes' stepsizes, within this node's ceiling."""
+    mean = float(mixer.mix("y", torch.tensor([progress.stepsize], dtype=torch.float64)))
+    return min(max(mean, 0.0), progress.ceiling or progress.stepsize)

@@ -21,6 +21,6 @@ def sketch(x: Tensor) -> list[float]:
     return projections
 
 
-def distance(own: list[float], sketches: Collection[list[float]]) -> float:
+def from_mean(own: list[float], sketches: Collection[list[float]]) -> float:
     gaps = np.mean([np.subtract(other, own) for other in sketches], axis=0)
     return math.hypot(*gaps) / math.sqrt(PROJECTIONS)

@@ -10,7 +10,7 @@ from dasgd_node.algorithm.recovery import has_blown_up
 from dasgd_node.errors import DivergedError
 from dasgd_node.node.record import Record
 from dasgd_node.node.replica import Replica
-from dasgd_node.node.reviewing import Marks, combine, mark, pool_statistics
+from dasgd_node.node.reviewing import Marks, combine, mark_final, pool_statistics
 from dasgd_node.topology.rounds import average
 from dasgd_node.transport.group import Group
 
@@ -24,9 +24,9 @@ def finish(group: Group, replica: Replica) -> Marks:
     loss = learner.gradient(x, state.progress.iteration)[1]
     if learner.precision != x.dtype or state.progress.unshared:
         learner.calibrate(x, state.progress.iteration, final=True)
-    pool_statistics(mixer, learner)
+    finite = pool_statistics(mixer, learner)
     _take_first_members(group, replica)
-    own = mark(replica, loss)
+    own = mark_final(replica, loss if finite else None)
     review = combine(group, own)
     scores, broken = review.scores, review.broken
     if broken:

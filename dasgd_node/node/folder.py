@@ -38,7 +38,14 @@ def replace_file(path: Path, content: bytes | Callable[[Path], None]) -> None:
     draft = path.with_name(f".{path.name}.partial")
     with storing(path):
         try:
-            draft.write_bytes(content) if isinstance(content, bytes) else content(draft)
+            if isinstance(content, bytes):
+                draft.write_bytes(content)
+            else:
+                # safetensors renames a private file of its own into place, whatever the umask.
+                draft.touch()
+                mode = draft.stat().st_mode
+                content(draft)
+                draft.chmod(mode)
             with draft.open("r+b") as file:
                 os.fsync(file.fileno())
             draft.replace(path)
@@ -69,6 +76,9 @@ class RunFolder:
                 self._lock.acquire()
             except Timeout:
                 raise StorageError(f"{path} is in use by a node that is still running") from None
+            # What safetensors leaves if the process is killed while it writes.
+            for leftover in path.glob(".tmp??????"):
+                leftover.unlink()
 
     def find_checkpoint(self) -> Path | None:
         path = self.path / CHECKPOINT
@@ -85,6 +95,8 @@ class RunFolder:
             self._metrics = (self.path / METRICS).open("ab")
             self._metrics.truncate(min(keep, self._metrics.tell()))
             self._metrics.seek(0, os.SEEK_END)
+            if not keep:
+                (self.path / EVENTS).unlink(missing_ok=True)
 
     def add_metrics(self, row: Mapping[str, Any]) -> None:
         self._unwritten.append(json.dumps(row))
@@ -92,6 +104,8 @@ class RunFolder:
             self._flush_metrics()
 
     def add_event(self, entry: Mapping[str, Any]) -> None:
+        # A long wait may follow, with no further row to push the last ones out.
+        self._flush_metrics()
         with storing(self.path / EVENTS), (self.path / EVENTS).open("a") as file:
             file.write(json.dumps(entry) + "\n")
 

@@ -22,7 +22,7 @@ from dasgd_node.node.meeting import Standing
 from dasgd_node.node.pacing import Timed
 from dasgd_node.node.record import Own
 from dasgd_node.node.replica import Replica
-from dasgd_node.node.reviewing import mark
+from dasgd_node.node.reviewing import mark_final
 from dasgd_node.node.status import status_of
 from dasgd_node.node.store import Store
 from dasgd_node.node.training import CHECKPOINT, HURRY, Hooks, Training
@@ -160,7 +160,7 @@ class Node:
             self._phase = "finishing"
             marks = finish(group, replica)
         if not self._saved:
-            own = marks or mark(replica, 0.0)
+            own = marks or mark_final(replica, 0.0)
             self._store.save_result(replica, own.local, self._task.exports(terms))
             self._saved = True
         self._served.update(replica.ledger.members, group.members)

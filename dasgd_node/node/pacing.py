@@ -45,7 +45,11 @@ class Pacer:
         rounds = training.precision == "auto" and replica.state.x.dtype == torch.float32
         gain = magnification(group.weights, plan.steps)
         self._widths = [bits for bits, most in MAGNIFICATIONS.items() if rounds and gain <= most]
-        self._own = Timing(coarse=replica.learner.precision == torch.bfloat16)
+        terms = replica.ledger.terms
+        self._own = Timing(
+            coarse=replica.learner.precision == torch.bfloat16,
+            short=terms.samples[group.me] < (terms.batch_size or 0),
+        )
         self._laps: deque[tuple[float, float]] = deque(maxlen=REMEMBERED)
         self._count = 0
 
@@ -55,9 +59,9 @@ class Pacer:
                 self._timed = min(self._group.gather(timed, Timed).values())
             self.choose()
 
-    def note(self, busy: float, gradient: float) -> None:
-        """Take an iteration's seconds of own work, and of gradients."""
-        self._laps.append((max(busy, gradient), gradient))
+    def note(self, gradient: float, rest: float) -> None:
+        """Take the seconds of one gradient, and of the iteration's work besides gradients."""
+        self._laps.append((gradient + rest, gradient))
         self._count += 1
 
     def is_due(self) -> bool:

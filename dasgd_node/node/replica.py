@@ -30,6 +30,8 @@ class Replica:
 
     def __init__(self, topology: Topology, terms: Terms, learner: Learner, own: Own) -> None:
         self.learner, self.own = learner, own
+        if terms.batch_size:
+            learner.samples.resize(terms.batch_size)
         self.ledger, self.pace = Ledger(terms=terms), Pace()
         training, exact = topology.training, terms.batch_size is None
         problem = Problem(topology.algorithm, exact, learner.flat, terms.epoch, learner.precision)
@@ -67,9 +69,7 @@ class Replica:
         """The state, with or without this peer's own part and the frozen weights."""
         kinds = self._model_tensors(own, frozen)
         if not self.ledger.finished:
-            shared = self.state.shared.items()
-            # An origin of zeros is one value, repeated.
-            kinds["shared"] = {name: v if v.stride(0) else v[:1] for name, v in shared}
+            kinds["shared"] = {name: _compact(v) for name, v in self.state.shared.items()}
             kinds["correction"] = self.state.corrections if own else {}
         return self._record(kinds, self.own if own else None)
 
@@ -128,12 +128,18 @@ class Replica:
             raise ValueError("holds values that are not finite")
         # The state's vectors may share memory, so they are replaced. The model's are filled.
         for name, vector in vectors.items():
-            self.state.shared[name] = vector.to(self.state.x, copy=True)
+            own = _compact(vector).to(self.state.x, copy=True)
+            self.state.shared[name] = own.expand_as(vector)
         for kind in kinds.keys() - {"shared"}:
             for name, tensor in record.of_kind(kind).items():
                 kinds[kind][name].copy_(tensor)
         if "frozen" in kinds:
             self.learner.flat.forget_digest()
+
+
+def _compact(vector: Tensor) -> Tensor:
+    """An origin of zeros is one value, repeated."""
+    return vector if vector.stride(0) else vector[:1]
 
 
 def _require_like(found: Mapping[str, Tensor], expected: Mapping[str, Tensor]) -> None:

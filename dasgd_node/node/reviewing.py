@@ -8,7 +8,7 @@ import torch
 from pydantic import BaseModel, ConfigDict, Field
 
 from dasgd_node.algorithm.mixing import Mixer
-from dasgd_node.node.disagreement import PROJECTIONS, distance, sketch
+from dasgd_node.node.disagreement import PROJECTIONS, from_mean, sketch
 from dasgd_node.node.record import Scores
 from dasgd_node.node.replica import Replica
 from dasgd_node.tasks.learner import Learner
@@ -18,6 +18,9 @@ from dasgd_node.transport.group import Group
 INTERIM_TEST_SAMPLES = 2000
 # The untrained model needs only a rough score, and the first step waits for it.
 FIRST_TEST_SAMPLES = 250
+
+# A number of samples, and the means over them.
+Evaluated = tuple[int, Scores]
 
 
 class Marks(BaseModel):
@@ -52,40 +55,45 @@ class Review:
     broken: list[str]
 
 
-def mark(replica: Replica, loss: float | None, pooling: Mixer | None = None) -> Marks:
-    """Score this peer's model on its own held-out and test samples.
-
-    During the run `pooling` is given, and the test scores are those of x's running average, if
-    the method keeps one. They then show about what stopping now would give.
-    """
-    learner, state, final = replica.learner, replica.state, pooling is None
-    x, most = state.x, INTERIM_TEST_SAMPLES if state.progress.iteration else FIRST_TEST_SAMPLES
-    marks, samples = Marks(sketch=sketch(x)), replica.ledger.terms.samples[replica.own.peer]
-    marks.add("train_", samples, {"loss": math.nan if loss is None else loss})
-    averaged = pooling and "average" in state.shared and state.progress.iteration
-    held_out, tests = learner.samples.held_out(), learner.samples.test(None if final else most)
-    # During local steps x is this peer's alone, and BatchNorm's statistics lag behind it.
-    held = None if averaged and state.progress.unshared else learner.evaluate(x, held_out, final)
-    with learner.buffers_kept():
-        if pooling and averaged:
-            learner.calibrate(x := state.shared["average"], state.progress.iteration)
-            pool_statistics(pooling, learner)
-        held = held or learner.evaluate(x, held_out)
-        tested = learner.evaluate(x, tests, final) if averaged or learner.samples.has_test else held
-    # A held-out slice stands for all of its peer's samples.
-    marks.add("held_out_", samples, held[1])
-    marks.add("test_", *tested)
-    return marks
+def mark_final(replica: Replica, loss: float | None) -> Marks:
+    """Score this peer's x on its own held-out and test samples, in full precision."""
+    learner, x = replica.learner, replica.state.x
+    held = tested = learner.evaluate(x, learner.samples.held_out(), final=True)
+    if learner.samples.has_test:
+        tested = learner.evaluate(x, learner.samples.test(), final=True)
+    return _marks(replica, loss, held, tested)
 
 
-def pool_statistics(mixer: Mixer, learner: Learner) -> None:
-    """Make BatchNorm's statistics the network's. Variances do not average; moments do."""
+def mark_interim(replica: Replica, loss: float | None, mixer: Mixer) -> Marks:
+    """The test scores are those of x's running average, if the method keeps one."""
+    learner, state, progress = replica.learner, replica.state, replica.state.progress
+    tests = learner.samples.test(INTERIM_TEST_SAMPLES if progress.iteration else FIRST_TEST_SAMPLES)
+    held = tested = None
+    if "average" in state.shared and progress.first_losses:
+        with learner.buffers_kept():
+            learner.calibrate(average := state.shared["average"], progress.iteration)
+            loss = loss if pool_statistics(mixer, learner) else None
+            # The average would hide an x that has just blown up.
+            if loss is not None and loss <= progress.first_losses["train_loss"]:
+                tested = learner.evaluate(average, tests)
+            # During local steps x is this peer's alone, and BatchNorm's statistics lag behind it.
+            if progress.unshared:
+                held = learner.evaluate(average, learner.samples.held_out())
+    held = held or learner.evaluate(state.x, learner.samples.held_out())
+    tested = tested or (learner.evaluate(state.x, tests) if learner.samples.has_test else held)
+    return _marks(replica, loss, held, tested)
+
+
+def pool_statistics(mixer: Mixer, learner: Learner) -> bool:
+    """Make BatchNorm's statistics the network's. False if this peer's own had overflowed."""
     mean, variance = learner.running_statistics.read()
     wide = mean.cpu().double()
+    # Variances do not average; first and second moments do.
     moments = learner.weight * torch.cat([wide, variance.cpu().double() + wide**2])
-    # Statistics that overflowed must fail the scoring, and not get this peer dropped.
+    finite = bool(moments.isfinite().all())
     wide, square = mixer.mix("y", moments.nan_to_num_(0, 0, 0)).view(2, len(mean))
     learner.running_statistics.write(wide.to(mean), (square - wide**2).to(mean))
+    return finite
 
 
 def combine(group: Group, own: Marks) -> Review:
@@ -97,6 +105,15 @@ def combine(group: Group, own: Marks) -> Review:
         ]
         if total := sum(count for count, _ in parts):
             scores[name] = sum(count / total * mean for count, mean in parts)
-    apart = distance(own.sketch, [marks.sketch for marks in everyone.values()])
+    apart = from_mean(own.sketch, [marks.sketch for marks in everyone.values()])
     broken = [peer for peer, marks in everyone.items() if not marks.finite]
     return Review(scores, own.local | {"disagreement": apart}, broken)
+
+
+def _marks(replica: Replica, loss: float | None, held: Evaluated, tested: Evaluated) -> Marks:
+    marks, samples = Marks(sketch=sketch(replica.state.x)), replica.ledger.terms.samples
+    marks.add("train_", samples[replica.own.peer], {"loss": math.nan if loss is None else loss})
+    # A held-out slice stands for all of its peer's samples.
+    marks.add("held_out_", samples[replica.own.peer], held[1])
+    marks.add("test_", *tested)
+    return marks

@@ -16,7 +16,7 @@ from dasgd_node.node.journal import Event
 from dasgd_node.node.pacing import Pacer, Timed
 from dasgd_node.node.record import Scores
 from dasgd_node.node.replica import Replica
-from dasgd_node.node.reviewing import combine, mark
+from dasgd_node.node.reviewing import combine, mark_interim
 from dasgd_node.topology.rounds import training_plan
 from dasgd_node.transport.group import Group
 
@@ -57,9 +57,10 @@ class Training:
         """Iterate until all members have stopped, or the budget is spent."""
         group, replica, progress = self._group, self._replica, self._state.progress
         self._pacer.start(timed)
-        self._take_pace()
+        self._mixer.bits = replica.pace.bits
         if not tracking:
             self._restart_trackers()
+        self._take_pace()
         while not replica.stopping.spent(progress):
             stepping = progress.stopped_at is None
             group.vote(STEPPING * stepping | TROUBLE * progress.troubled | self._hooks.wishes())
@@ -128,9 +129,10 @@ class Training:
                 self._replica.commit(self._group.view)
                 self._pacer.after_local_steps(losses)
             step = local_steps.iterate(method, state, self._learner, self._mixer)
-        busy = time.monotonic() - self._group.seconds_waited - began
-        self._pacer.note(busy, gradient=self._learner.seconds - spent)
-        self._replica.own.gradient_seconds += self._learner.seconds - spent
+        gradients = self._learner.seconds - spent
+        self._replica.own.gradient_seconds += gradients
+        rest = time.monotonic() - self._group.seconds_waited - began - gradients
+        self._pacer.note(self._learner.last_seconds, max(rest, 0))
         return step
 
     def _take_pace(self) -> None:
@@ -145,7 +147,7 @@ class Training:
 
     def _review(self, loss: float | None) -> Scores:
         replica, progress = self._replica, self._state.progress
-        review = combine(self._group, mark(replica, loss, self._mixer))
+        review = combine(self._group, mark_interim(replica, loss, self._mixer))
         scores, broken = review.scores, review.broken
         if broken:
             self._back_off(f"the loss at {', '.join(broken)} was not finite")

@@ -27,8 +27,11 @@ from dasgd_node.topology.settings import Training
 # Below this many multiplications a batch, converting to bfloat16 costs more than it saves.
 BFLOAT16_WORK = 2e8
 BFLOAT16_COSINE = 0.98
-# During the run, and at its end.
-CALIBRATION_BATCHES = (4, 16)
+CALIBRATION_BATCHES, FINAL_CALIBRATION_BATCHES = 4, 16
+# With this many multiplications for each sample and trained value, a step and its exchange cost
+# little beside a gradient. Smaller batches then learn more in the same time.
+HEAVY_WORK = 128
+HEAVY_BATCH = 32
 
 
 class Learner:
@@ -47,8 +50,8 @@ class Learner:
     ) -> None:
         # How much this peer's gradient counts in the network's average.
         self.weight = 1.0
-        # The time spent on gradients.
-        self.seconds = 0.0
+        # The time spent on gradients in all, and on the last one.
+        self.seconds = self.last_seconds = 0.0
         self.samples = samples
         self._measures, self._l2, self._seed = measures, training.l2, seed
         self._narrow = narrow_tensors(model)
@@ -63,7 +66,10 @@ class Learner:
             prefer_channels_last(model, trial)
             anatomy = examine(model, trial)
         self.flat = FlatModel(model, anatomy.hidden)
-        self.work_a_value = anatomy.multiplications / len(trial.rows) / self.flat.size
+        work = anatomy.multiplications / len(trial.rows)
+        if training.batch_size == "auto" and not plain and work >= HEAVY_WORK * self.flat.size:
+            samples.resize(min(samples.batch_size, HEAVY_BATCH))
+            trial = samples.trial().to(device, self._dtype)
         self._rescaling: Rescaling | None = None
         if terms.loss == "cross_entropy" and anatomy.features_last:
             self._measures = with_classes_last(measures)
@@ -83,7 +89,7 @@ class Learner:
             not plain
             and (training.precision, self._dtype) == ("auto", torch.float32)
             and not terms.target_mean
-            and anatomy.multiplications > BFLOAT16_WORK
+            and work * len(trial.rows) > BFLOAT16_WORK
             and has_native_bfloat16(device)
             and self._bfloat16_is_faithful(trial)
         )
@@ -113,7 +119,8 @@ class Learner:
         moments = self.norms.moments()
         if self.weight != 1:
             gradient, moments = gradient.mul_(self.weight), moments * self.weight
-        self.seconds += time.monotonic() - began
+        self.last_seconds = time.monotonic() - began
+        self.seconds += self.last_seconds
         return gradient, loss, moments
 
     @torch.no_grad()
@@ -140,15 +147,16 @@ class Learner:
     def calibrate(self, x: Tensor, iteration: int, final: bool = False) -> None:
         """Measure BatchNorm's statistics at x. A final measure uses full precision."""
         self.flat.write(x)
-        later = range(iteration, iteration + CALIBRATION_BATCHES[final])
-        batches = (batch for t in later for batch in self.samples.training(t))
+        count = FINAL_CALIBRATION_BATCHES if final else CALIBRATION_BATCHES
+        batches = (batch for t in range(count) for batch in self.samples.training(iteration + t))
         bfloat16 = self._bfloat16 and not final
         self.norms.measure(self._output(b.to(self._device, self._dtype), bfloat16) for b in batches)
 
     @contextmanager
     def buffers_kept(self) -> Iterator[None]:
         """Undo whatever happens to the model's buffers meanwhile."""
-        kept = {name: buffer.clone() for name, buffer in self._model.named_buffers()}
+        # An expanded buffer cannot be written to, by the model or here.
+        kept = {n: b.clone() for n, b in self._model.named_buffers() if 0 not in b.stride()}
         try:
             yield
         finally:

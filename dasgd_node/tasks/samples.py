@@ -45,7 +45,8 @@ class Samples:
         return [self._schedule[iteration]]
 
     def trial(self) -> Batch:
-        return next(in_chunks(self._data.train, self._kept[: self._batch_size or 128], 128))
+        size = self.batch_size if self._batch_size else 128
+        return next(in_chunks(self._data.train, self._kept[:size], 128))
 
     def held_out(self) -> Iterator[Batch]:
         return in_chunks(self._data.train, self._held, self._evaluation_size)

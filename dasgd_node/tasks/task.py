@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 import torch
+from pydantic import PositiveInt
 from torch import nn
 
 from dasgd_node.errors import InputError
@@ -20,11 +21,6 @@ from dasgd_node.tasks.seeds import derive
 from dasgd_node.tasks.terms import Description, Terms, describe, settle_terms
 from dasgd_node.topology.model import GIVEN
 from dasgd_node.topology.schema import Topology
-
-# With this many multiplications for each sample and trained value, a step and its exchange cost
-# little beside a gradient. Smaller batches then learn more in the same time.
-HEAVY_WORK = 128
-HEAVY_BATCH = 32
 
 
 @dataclass(frozen=True)
@@ -68,10 +64,10 @@ class Task:
         loss = "given" if self._given.loss else self._topology.training.loss
         told = describe(self._open(preprocessing), loss, sizes_model=self._model is None)
         terms = settle_terms(self._topology, preprocessing, gather(told, Description))
-        if self._topology.training.batch_size == "auto" and (terms.batch_size or 0) > HEAVY_BATCH:
-            heavy = self.learner(terms).work_a_value >= HEAVY_WORK
-            if all(gather(heavy, bool).values()):
-                terms.batch_size = HEAVY_BATCH
+        if self._topology.training.batch_size == "auto":
+            # Only the model shows whether it is heavy enough to want a smaller one.
+            wanted = self.learner(terms).samples.batch_size
+            terms.batch_size = min(terms.batch_size or 0, max(gather(wanted, PositiveInt).values()))
         return terms
 
     def learner(self, terms: Terms) -> Learner:
@@ -79,8 +75,6 @@ class Task:
         basis = terms.model_copy(update={"batch_size": None})
         if self._learner is None or self._learner[0] != basis:
             self._learner = basis, self._new_learner(terms)
-        if terms.batch_size:
-            self._learner[1].samples.resize(terms.batch_size)
         return self._learner[1]
 
     def exports(self, terms: Terms) -> dict[str, bytes]:

@@ -33,11 +33,13 @@ def overview(topology: Topology) -> dict[str, str]:
     copies = copies_an_iteration(topology) * max(degrees)
     values = PAPER_MODEL_SIZES.get(topology.model.name or "")
     megabytes = copies * (values or 1e6) * (8 if topology.training.dtype == "float64" else 4) / 1e6
+    noisy = topology.training.batch_size != "full"
+    rounded = ", or less if rounded" if algorithm.name == "auto" and noisy else ""
     return {
         "graph": f"{len(degrees)} peers, {sum(degrees) // 2} edges, diameter {weights.diameter}",
         "spectral gap": f"{1 - weights.rho:.4g} (rho = {weights.rho:.4g})",
         "mixing": f"{algorithm.name}: {rounds} {result}",
         "traffic": f"the busiest peer sends {copies:.3g} model copies an iteration: "
-        f"{megabytes:.3g} MB{'' if values else ' for each million trained values'}",
+        f"{megabytes:.3g} MB{'' if values else ' for each million trained values'}{rounded}",
         "quorum": f"{topology.quorum} connected peers go on if others fail",
     }

@@ -87,9 +87,10 @@ class Group:
                     self.reject(source[self.me], f"sent state that cannot be used ({error})")
 
     def vote(self, votes: int) -> None:
-        """Open a ballot with these bits, unless one is open. It rides on the next rounds."""
-        if self._ballot_closes is None:
-            self._votes, self._ballot_closes = votes, self._round + self.weights.diameter
+        """Open a ballot with these bits, unless one is under way. It rides on the next rounds."""
+        closes = self._round + self.weights.diameter
+        if self._ballot_closes in (None, closes):
+            self._votes, self._ballot_closes = votes, closes
 
     def tally(self) -> int | None:
         """The bitwise or of all members' votes, which all learn in the same round."""

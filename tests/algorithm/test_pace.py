@@ -105,6 +105,11 @@ def test_only_a_clearly_slow_device_shrinks_its_batch(slowdown, seconds, full):
         assert batch == pytest.approx(full / slowdown, abs=1)
 
 
+def test_a_peer_with_few_samples_does_not_make_the_others_look_slow():
+    own, small = Timing(busy=0.08, gradient=0.08), Timing(busy=0.01, gradient=0.01, short=True)
+    assert choose_batch(own, [own, small], 64, 64) == 64
+
+
 def test_a_device_that_has_recovered_takes_full_batches_again():
     timings = [own := Timing(busy=0.01, gradient=0.01), *[Timing(busy=0.04, gradient=0.04)] * 2]
     assert choose_batch(own, timings, 16, 64) == 64

@@ -103,6 +103,14 @@ def test_a_checkpoint_of_other_settings_or_a_later_format_is_refused(tmp_path, m
         simulated(noisy(count=2), tmp_path)
 
 
+def test_a_checkpoint_has_the_usual_permissions_and_a_torn_draft_is_cleared(tmp_path):
+    interrupt(noisy(count=2), tmp_path, 3)
+    (torn := tmp_path / "n0" / ".tmpAb12Cd").write_bytes(b"half a checkpoint")
+    simulated(noisy(count=2), tmp_path)
+    assert not torn.exists()
+    assert len({path.stat().st_mode for path in (tmp_path / "n0").glob("[!.]*.*")}) == 1
+
+
 def test_a_finished_run_is_never_overwritten(tmp_path):
     document = noisy(count=2, iterations=5)
     simulated(document, tmp_path)

@@ -1,5 +1,6 @@
 """Runs on slow links and slow devices."""
 
+import copy
 import json
 import time
 from contextlib import ExitStack, closing
@@ -10,7 +11,7 @@ from torch import nn
 
 from dasgd_node.algorithm.pace import Pace
 from dasgd_node.node import pacing
-from dasgd_node.node.disagreement import distance, sketch
+from dasgd_node.node.disagreement import from_mean, sketch
 from dasgd_node.tasks.task import Given
 from tests.faults import QUICK, Network
 from tests.harness import free_ports, metrics, over_grpc, ring, simulated, summary
@@ -39,12 +40,12 @@ def events(folder):
     return list(map(json.loads, path.read_text().splitlines())) if path.exists() else []
 
 
-def behind_relays(document, out, bytes_a_second):
+def behind_relays(document, out, bytes_a_second, given=None):
     with ExitStack() as stack:
         for peer, port in zip(document["peers"], free_ports(len(document["peers"])), strict=True):
             relay = stack.enter_context(closing(Relay(port, bytes_a_second)))
             peer |= {"address": relay.address, "bind": f"127.0.0.1:{port}"}
-        over_grpc(document, out)
+        over_grpc(document, out, given)
     return summary(out / "n0")
 
 
@@ -63,8 +64,14 @@ def test_a_slow_link_gets_fewer_bits_and_fewer_exchanges(tmp_path):
 
 @pytest.mark.parametrize("choice", [{"algorithm": "paper"}, {"pace": "fixed"}], ids=str)
 def test_paper_and_a_fixed_pace_give_the_same_model_on_any_link(tmp_path, choice):
-    behind_relays(digits(2, iterations=3, **choice), tmp_path, 300_000)
-    simulated(digits(2, iterations=3, **choice), tmp_path / "memory")
+    # Nodes that are threads would draw their first weights from one generator at the same time.
+    start = digits_model()
+
+    def given(_):
+        return Given(copy.deepcopy(start))
+
+    behind_relays(digits(2, iterations=3, **choice), tmp_path, 300_000, given)
+    simulated(digits(2, iterations=3, **choice), tmp_path / "memory", given)
     model = "n0/model.safetensors"
     assert (tmp_path / model).read_bytes() == (tmp_path / "memory" / model).read_bytes()
 
@@ -133,4 +140,4 @@ def test_the_disagreement_is_the_distance_from_the_mean():
     sketches = list(map(sketch, points))
     for point, own in zip(points, sketches, strict=True):
         true = float((point - points.mean(0)).norm())
-        assert distance(own, sketches) == pytest.approx(true, rel=0.5)
+        assert from_mean(own, sketches) == pytest.approx(true, rel=0.5)
