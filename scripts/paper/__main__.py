@@ -30,7 +30,7 @@ def parse_arguments() -> argparse.Namespace:
         default=Path("data"),
         help="holds mushroom/, mnist/, cifar10/ and cifar100/ (default: data)",
     )
-    add("--reduced", action="store_true", help="4,000 images a set, and about an hour of one core")
+    add("--reduced", action="store_true", help="4,000 images a set, and under an hour of one core")
     add("--seeds", type=int, nargs="+", default=SEEDS, help="default: the paper's three")
     add("--without-auto", action="store_true", help="run only the paper's own methods")
     add("--draw-only", action="store_true", help="run nothing, and show the runs that have ended")
