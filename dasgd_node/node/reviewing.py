@@ -67,7 +67,11 @@ def mark_final(replica: Replica, loss: float | None) -> Marks:
 def mark_interim(replica: Replica, loss: float | None, mixer: Mixer) -> Marks:
     """The test scores are those of x's running average, if the method keeps one."""
     learner, state, progress = replica.learner, replica.state, replica.state.progress
-    tests = learner.samples.test(INTERIM_TEST_SAMPLES if progress.iteration else FIRST_TEST_SAMPLES)
+    # A slow peer scores as much less as it trains less, and its scores keep their weight.
+    batch = replica.ledger.terms.batch_size
+    share = min(learner.samples.batch_size / batch, 1) if batch else 1
+    most = INTERIM_TEST_SAMPLES if progress.iteration else FIRST_TEST_SAMPLES
+    tests = learner.samples.test(most, share)
     held = tested = None
     if "average" in state.shared and progress.first_losses:
         with learner.buffers_kept():
@@ -81,6 +85,8 @@ def mark_interim(replica: Replica, loss: float | None, mixer: Mixer) -> Marks:
                 held = learner.evaluate(average, learner.samples.held_out())
     held = held or learner.evaluate(state.x, learner.samples.held_out())
     tested = tested or (learner.evaluate(state.x, tests) if learner.samples.has_test else held)
+    if learner.samples.has_test:
+        tested = round(tested[0] / share), tested[1]
     return _marks(replica, loss, held, tested)
 
 

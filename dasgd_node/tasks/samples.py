@@ -1,5 +1,6 @@
 """Which of a peer's samples are trained on, held out and tested."""
 
+import math
 from collections.abc import Iterator
 
 import numpy as np
@@ -51,11 +52,11 @@ class Samples:
     def held_out(self) -> Iterator[Batch]:
         return in_chunks(self._data.train, self._held, self._evaluation_size)
 
-    def test(self, at_most: int | None = None) -> Iterator[Batch]:
+    def test(self, at_most: int | None = None, share: float = 1) -> Iterator[Batch]:
         test = self._data.test
         if test is None:
             return self.held_out()
-        count = min(len(test), at_most or len(test))
+        count = math.ceil(share * min(len(test), at_most or len(test)))
         rows = np.arange(count) * len(test) // max(count, 1)
         return in_chunks(test, rows, self._evaluation_size)
 

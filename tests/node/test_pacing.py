@@ -87,6 +87,10 @@ def test_only_the_slow_device_takes_smaller_batches(tmp_path):
     assert slow["pace"]["batch_size"] <= 16
     assert [other["pace"]["batch_size"] for other in others] == [32, 32]
     assert slow["test_accuracy"] > 0.9
+    # Its interim scores are of fewer samples, and still count as a third of the network's.
+    rows = [metrics(tmp_path / f"n{index}")[-1] for index in range(3)]
+    mean = sum(row["local_test_loss"] for row in rows) / 3
+    assert rows[0]["test_loss"] == pytest.approx(mean, rel=0.03)
 
 
 @pytest.mark.usefixtures("local_steps")
