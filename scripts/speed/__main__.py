@@ -1,9 +1,10 @@
 """Time dasgd beside Flower and NVFlare, on an idle Linux machine.
 
     python -m venv build/peers && build/peers/bin/pip install -r scripts/speed/requirements.txt
-    python -m scripts.speed all tables
+    python -m scripts.speed all tables figure
 
-Each measurement adds a line to OUT/results.jsonl. `tables` prints the newest of each as Markdown.
+Each measurement adds a line to OUT/results.jsonl. `tables` prints the newest of each as Markdown,
+and `figure` draws the `loopback` race.
 `all` is every case but `search`, whose results are the default learning rates.
 """
 
@@ -15,6 +16,7 @@ from pathlib import Path
 from types import ModuleType
 
 from scripts.speed.bench import Bench
+from scripts.speed.figure import draw_race
 from scripts.speed.markdown import markdown
 
 ALL = (
@@ -41,7 +43,7 @@ def parse() -> argparse.Namespace:
         shown = " (default: %(default)s)" if default else ""
         parser.add_argument(name, type=kind, default=default, help=meaning + shown, **more)
 
-    parser.add_argument("cases", nargs="+", choices=[*CASES, "all", "tables"], metavar="CASE")
+    parser.add_argument("cases", nargs="+", choices=[*CASES, "all", *VIEWS], metavar="CASE")
     option("--out", Path, "runs/speed", "the folder of results, runs and shards")
     option("--data", Path, "data", "holds, or receives, the folders mnist and cifar10")
     option("--peers", Path, "build/peers/bin/python", "the Python that has Flower and NVFlare")
@@ -78,6 +80,9 @@ def print_tables(bench: Bench) -> None:
                     print(f"{', '.join(map(str, row['labels'].values()))}: {row['failure']}\n")
 
 
+VIEWS = {"tables": print_tables, "figure": lambda bench: print(draw_race(bench))}
+
+
 def main() -> int:
     bench = Bench(parse())
     # An exit unwinds the stack, which kills the processes of the measurement in progress.
@@ -85,7 +90,7 @@ def main() -> int:
         signal.signal(number, lambda received, _: sys.exit(128 + received))
     for case in bench.options.cases:
         bench.case = case
-        (print_tables if case == "tables" else CASES[case].run)(bench)
+        (VIEWS.get(case) or CASES[case].run)(bench)
     return 1 if bench.failures else 0
 
 

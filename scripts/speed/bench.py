@@ -23,7 +23,8 @@ class Bench:
         self.options, self.case, self.failures = options, "", 0
         self._out: Path = options.out.absolute()
         self._results = self._out / "results.jsonl"
-        (self._out / "runs").mkdir(parents=True, exist_ok=True)
+        self.runs, self._last_folder = self._out / "runs", ""
+        self.runs.mkdir(parents=True, exist_ok=True)
 
     def shards(self, data: str, limit: int | None = None) -> list[Path]:
         """The peers' parts under deploy/paper-ring.yaml. They are written once, and not timed."""
@@ -41,7 +42,8 @@ class Bench:
         return self.options.target or TARGETS[data]
 
     def crew(self, name: str, weighs: bool = False) -> Crew:
-        folder = tempfile.mkdtemp(prefix=f"{self.case}-{name}-", dir=self._out / "runs")
+        folder = tempfile.mkdtemp(prefix=f"{self.case}-{name}-", dir=self.runs)
+        self._last_folder = Path(folder).name
         return Crew(Path(folder), self.options.deadline, weighs)
 
     def measure(self, labels: Row, how: Callable[..., Row], *arguments: Any) -> Row:
@@ -51,7 +53,7 @@ class Bench:
             return {}
         row = {"case": self.case, "labels": labels, "limit": self.options.limit}
         try:
-            row |= how(self, *arguments)
+            row |= how(self, *arguments) | {"folder": self._last_folder}
         except Failed as failure:
             row["failure"] = str(failure)
             self.failures += 1
