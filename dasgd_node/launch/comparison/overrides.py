@@ -7,12 +7,13 @@ from typing import Any
 
 from dasgd_node.errors import InputError
 from dasgd_node.topology.data import Data
+from dasgd_node.topology.fields import Section
 from dasgd_node.topology.model import Model
 from dasgd_node.topology.schema import Graph, Topology
 from dasgd_node.topology.settings import Algorithm, Network, Training
 
 METHOD, SEED = "algorithm.name", "training.seed"
-_SECTIONS = {
+_SECTIONS: dict[str, type[Section]] = {
     "algorithm": Algorithm,
     "training": Training,
     "network": Network,
