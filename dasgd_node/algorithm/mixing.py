@@ -17,7 +17,7 @@ Result = TypeVar("Result")
 # Far enough below the square root of float32's range that no round of mixing overflows a norm.
 LARGEST_NORM = 1e15
 # The values that are mixed at a time, which bounds the memory that an exchange takes.
-PIECE = 2**21
+PIECE = 2**20
 
 
 def norm(vector: Tensor) -> float:

@@ -2,13 +2,17 @@
 
 import hashlib
 from collections.abc import Iterable
-from functools import cached_property
+from contextlib import ExitStack
+from functools import cached_property, partial
 
 import torch
 from torch import Tensor, nn
 
 from dasgd_node.errors import InputError
 from dasgd_node.tasks.anatomy import matrix_shape
+
+# The gradient of a tensor this large is moved as soon as it exists, so that all are not held twice.
+LARGE = 2**17
 
 
 def shapes_of(model: nn.Module) -> dict[str, str]:
@@ -37,6 +41,10 @@ def digest(tensors: Iterable[Tensor]) -> str:
     for tensor in tensors:
         total.update(tensor.cpu().reshape(-1).contiguous().view(torch.uint8).numpy().data)
     return total.hexdigest()
+
+
+def _moved(view: Tensor, part: Tensor | None) -> Tensor | None:
+    return part if part is None or part.is_sparse else view.copy_(part)
 
 
 class FlatModel:
@@ -68,9 +76,13 @@ class FlatModel:
         torch._foreach_copy_(self.parameters, self._views(x))
 
     def gradient(self, loss: Tensor) -> Tensor:
-        parts = torch.autograd.grad(loss, self.parameters, materialize_grads=True)
-        gradient = self.parameters[0].new_empty(self.size)
-        torch._foreach_copy_(self._views(gradient), [part.to_dense() for part in parts])
+        views = self._views(gradient := self.parameters[0].new_empty(self.size))
+        with ExitStack() as hooks:
+            for parameter, view in zip(self.parameters, views, strict=True):
+                if view.numel() >= LARGE:
+                    hooks.enter_context(parameter.register_hook(partial(_moved, view)))
+            parts = torch.autograd.grad(loss, self.parameters, materialize_grads=True)
+        torch._foreach_copy_(views, [part.to_dense() for part in parts])
         for held in self._held:
             gradient[held] = 0
         return gradient
