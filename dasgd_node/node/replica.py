@@ -16,7 +16,8 @@ from dasgd_node.tasks.terms import Terms
 from dasgd_node.topology.schema import Topology
 
 # Iterations between evaluations: an epoch within these bounds, or a fixed number at full batch.
-# Settling gets at least ten, so that it shows in the metrics.
+# Settling gets ten, so that it shows in the metrics, unless they would be this much denser.
+MOST_DENSER = 3
 REVIEW_BOUNDS = (10, 250)
 FULL_BATCH_REVIEW = 50
 # The model changes fastest at first, so the first few intervals are halved, if they are long.
@@ -56,7 +57,7 @@ class Replica:
         if self._chosen_review or progress.settle_from is None or progress.settle_until is None:
             return progress.iteration % every == 0
         tenth = (progress.settle_until - progress.settle_from) // 10
-        every = max(min(every, tenth), REVIEW_BOUNDS[0])
+        every = max(min(every, tenth), every // MOST_DENSER, REVIEW_BOUNDS[0])
         # Counted back from the end, so that the last one sees where the model came to rest.
         return (progress.settle_until - progress.iteration) % every == 0
 

@@ -143,6 +143,15 @@ def test_a_run_that_blows_up_backs_off_and_recovers(tmp_path, monkeypatch):
     assert result["test_accuracy"] > 0.95
 
 
+def test_a_short_run_evaluates_more_often_while_it_settles_but_not_every_few_steps(tmp_path):
+    simulated(ring(2, training={"epochs": 2, "batch_size": 8}), tmp_path)
+    ended = summary(tmp_path / "n0")
+    scored = [row["iteration"] for row in metrics(tmp_path / "n0") if "test_loss" in row]
+    gaps = np.diff([iteration for iteration in scored if iteration > ended["settled_from"]])
+    assert scored[-1] == ended["iterations"] == 180
+    assert gaps.tolist() == [30, 30]
+
+
 def test_separable_data_stops_by_itself(tmp_path):
     def given(index):
         labels = torch.arange(60) % 2
