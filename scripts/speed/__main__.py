@@ -53,7 +53,7 @@ def parse() -> argparse.Namespace:
     option("--cifar10-rate", float, 0.03, "Flower's learning rate")
     option("--rates", float, None, "rates for `search`, in place of its own three", nargs="+")
     option("--rounds", int, 20, "Flower's rounds at most")
-    option("--epochs", float, None, "for links-accuracy (10), overhead (2) and straggler (2)")
+    option("--epochs", float, None, "for links-accuracy, overhead (10) and straggler (2)")
     option("--iterations", int, None, "for iteration, memory and scale; at least 3")
     option("--launched", int, [8, 16, 32], "sizes of gRPC networks in `scale`", nargs="*")
     option("--simulated", int, [64, 256], "sizes of simulated networks in `scale`", nargs="*")

@@ -10,11 +10,11 @@ from scripts.speed.processes import Failed, Overdue, Row
 from scripts.speed.relay import Link, relaying
 
 
-def race(bench: Bench, data: str, variants: tuple[str, ...], link: Link | None = None) -> None:
+def race(bench: Bench, data: str, link: Link | None = None) -> None:
     labels = {"work": f"{data}, {link}" if link else data}
     bench.measure(labels | {"system": "dasgd"}, _dasgd_to_target, data, link)
     rate = getattr(bench.options, f"{data}_rate")
-    for variant in variants:
+    for variant in ("quickstart", "tuned"):
         arguments = data, variant, rate, bench.options.rounds, link
         bench.measure(labels | {"system": f"Flower {variant}"}, flower_to_target, *arguments)
 

@@ -11,4 +11,4 @@ table = race_table
 
 def run(bench: Bench) -> None:
     for link in (FAST, SLOW):
-        race(bench, "cifar10", ("quickstart",), link)
+        race(bench, "cifar10", link)

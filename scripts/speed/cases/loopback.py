@@ -8,4 +8,4 @@ table = race_table
 
 def run(bench: Bench) -> None:
     for data in TARGETS:
-        race(bench, data, ("quickstart", "tuned"))
+        race(bench, data)

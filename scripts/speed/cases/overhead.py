@@ -1,18 +1,18 @@
 """The share of wall time that is not gradient computation, for the paper's CNNs on loopback.
 
 Where nodes share cores, a timer inside one also counts the others' turns. So the gradients are
-timed apart, one an iteration, in five processes that do nothing else.
+timed apart, Line 9's included, in five processes that do nothing else.
 """
 
 import json
 import sys
 
 from scripts.speed.bench import PROGRAMS, TARGETS, Bench
-from scripts.speed.markdown import Cells, megabytes, seconds
+from scripts.speed.markdown import Cells, megabytes, percent, seconds
 from scripts.speed.network import Network, paper_ring
 from scripts.speed.processes import Row
 
-EPOCHS = 2
+EPOCHS = 10
 
 
 def run(bench: Bench) -> None:
@@ -47,6 +47,7 @@ def table(rows: list[Row]) -> list[Cells]:
             "Whole command, s": seconds(row["seconds"]),
             "Overhead with start and end": f"{1 - row['gradient_seconds'] / row['seconds']:.1%}",
             "MB sent": megabytes(row["bytes"]),
+            "Score": percent(row["accuracy"]),
         }
         for row in rows
     ]

@@ -10,12 +10,14 @@ from pathlib import Path
 
 import torch
 
+from dasgd_node.algorithm.auto import PROBE_FIRST
 from dasgd_node.node.allocator import keep_freed_memory
 from dasgd_node.node.folder import CHECKPOINT
 from dasgd_node.node.networked import share_of_threads
 from dasgd_node.node.record import Record
 from dasgd_node.tasks.task import Given, Task
 from dasgd_node.topology.reading import load_topology
+from dasgd_node.topology.rounds import PROBE_EVERY
 
 START_SECONDS = 120
 _all_ready = None
@@ -33,6 +35,9 @@ def _compute(file: Path, run: Path, peer: str) -> tuple[float, float]:
     began = time.time()
     for iteration in range(header.progress.iteration):
         learner.gradient(x, iteration + 1)
+        probes = iteration < PROBE_FIRST or iteration % PROBE_EVERY == 0
+        if probes and iteration < header.progress.settle_from:
+            learner.gradient(x, iteration + 1)
     return began, time.time()
 
 
