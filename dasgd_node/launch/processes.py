@@ -24,11 +24,12 @@ LEAVE_SECONDS = 30.0
 # The time that nodes get to end after the first has finished. A frozen one never does.
 STRAGGLER_SECONDS = 30.0
 WATCH_SECONDS = 0.25
+# pyarrow loads pandas wherever that is installed. The fork server skips a module that is not.
 _READERS = {
-    "digits": "sklearn.datasets",
-    "csv": "dasgd_node.tasks.data.tables",
-    "image-folder": "dasgd_node.tasks.data.image_folders",
-    "npz": "dasgd_node.tasks.data.npz",
+    "digits": ["sklearn.datasets"],
+    "csv": ["dasgd_node.tasks.data.tables", "pandas"],
+    "image-folder": ["dasgd_node.tasks.data.image_folders"],
+    "npz": ["dasgd_node.tasks.data.npz", "pandas"],
 }
 Watch = Callable[[list[pb.StatusReply]], None]
 
@@ -56,9 +57,8 @@ def launch(
 
 def _shared_imports(topology: Topology) -> list[str]:
     """What every node would import. The fork server does that once, and they share the memory."""
-    modules = ["dasgd_node.launch.child", "numpy.random"]
-    if reader := _READERS.get(topology.data.name or ""):
-        modules.append(reader)
+    reader = _READERS.get(topology.data.name or "", [])
+    modules = ["dasgd_node.launch.child", "numpy.random", *reader]
     return modules + ["torchvision"] * (topology.model.name in TORCHVISION_MODELS)
 
 

@@ -134,7 +134,8 @@ class NpzSource(FileSource[HeldArrays, ArrayEncoding]):
         # A rare feature's scale needs every row, and a channel's only a few images.
         step = 1 if len(shape) == 1 else max(1, inputs.numel() // SCALE_VALUES)
         sample = encoding.arranged(inputs[:: min(step, max(1, len(inputs) // FEWEST_ROWS))])
-        own = Moments.of(sample.movedim(1, -1).flatten(0, -2).numpy(), len(inputs))
+        # Sums run many times faster where each channel's values lie together.
+        own = Moments.of(sample.movedim(1, 0).flatten(1).numpy().T, len(inputs))
         if not (moments := Moments.pooled(gather(own, Moments).values())).count:
             raise InputError(f"no peer has the {FEWEST_ROWS} samples that scaling them takes")
         encoding.mean, encoding.deviation = moments.mean, moments.deviation
