@@ -26,6 +26,13 @@ class AutoExact(Paper):
         state.shared["anchor"] = x
         return state
 
+    def begin(self, state: State, objective: Objective, mixer: Mixer) -> float | None:
+        # x is seldom mixed, so the nodes must step alike. Their stepsizes part during local
+        # steps, and at full batch when one stops a few iterations before another.
+        if self.exact_gradients or state.progress.unshared:
+            state.progress.stepsize = shared_stepsize(state.progress, mixer)
+        return super().begin(state, objective, mixer)
+
     def ratio(self, eta: float, x: Tensor, x_old: Tensor, y1: Tensor, y2: Tensor) -> float | None:
         """How much one step changed the gradient, which is eta * L for any direction."""
         before = norm(y2)
@@ -50,11 +57,8 @@ class Auto(AutoExact):
         return state
 
     def begin(self, state: State, objective: Objective, mixer: Mixer) -> float | None:
-        progress = state.progress
-        if progress.unshared:
-            progress.stepsize = shared_stepsize(progress, mixer)
         loss = super().begin(state, objective, mixer)
-        progress.unshared = progress.last_unshared = 0
+        state.progress.unshared = state.progress.last_unshared = 0
         return loss
 
     def iterate(self, state: State, objective: Objective, mixer: Mixer) -> Step:

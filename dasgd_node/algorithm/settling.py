@@ -95,7 +95,8 @@ class Stopping:
             progress.best, progress.best_at = None, progress.iteration
         if progress.stopped_at is not None and progress.settle_from is None:
             progress.stopped_at = progress.reason = None
-            progress.stepsize = max(progress.stepsize, stepsize)
+            if progress.stepsize < self.tau:
+                progress.stepsize = max(progress.stepsize, stepsize)
 
     def spent(self, progress: Progress) -> bool:
         return self.budget is not None and progress.iteration >= self.budget

@@ -25,4 +25,4 @@ def next_stepsize(eta: float, ratio: float | None, beta: float, r: float) -> flo
 def shared_stepsize(progress: Progress, mixer: Mixer) -> float:
     """The mean of the nodes' stepsizes, within this node's ceiling."""
     mean = float(mixer.mix("y", torch.tensor([progress.stepsize], dtype=torch.float64)))
-    return min(max(mean, 0.0), progress.ceiling or progress.stepsize)
+    return min(max(mean, 0.0), progress.ceiling or math.inf)

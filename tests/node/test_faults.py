@@ -16,7 +16,8 @@ def line_ring(algorithm="auto", **network):
     return ring(network=QUICK | network, **problems.line(algorithm))
 
 
-@pytest.mark.parametrize("seed", range(30))
+# In schedule 120 a peer rejoins when only some of the others have stopped.
+@pytest.mark.parametrize("seed", [*range(30), 120])
 def test_a_random_schedule_ends_at_the_optimum_with_the_tracker_sum_intact(tmp_path, seed):
     assert play_schedule(seed, tmp_path).frames
 
