@@ -48,9 +48,9 @@ class Relay:
         with contextlib.suppress(OSError):
             while data := source.recv(65536):
                 if self._flowing.is_set():
+                    time.sleep(len(data) / self._rate if self._rate else 0)
                     sink.sendall(data)
                     self.forwarded += len(data)
-                    time.sleep(len(data) / self._rate if self._rate else 0)
         if self._flowing.is_set():
             self._break([source, sink])
 
