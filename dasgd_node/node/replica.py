@@ -16,10 +16,10 @@ from dasgd_node.tasks.terms import Terms
 from dasgd_node.topology.schema import Topology
 
 # Iterations between evaluations: an epoch within these bounds, or a fixed number at full batch.
-# Settling gets ten, so that it shows in the metrics, unless they would be this much denser.
-MOST_DENSER = 3
 REVIEW_BOUNDS = (10, 250)
 FULL_BATCH_REVIEW = 50
+# Settling gets ten, so that it shows in the metrics, unless they would be this much denser.
+MOST_DENSER = 3
 # The model changes fastest at first, so the first few intervals are halved, if they are long.
 HALVED, HALVED_FROM = 3, 128
 

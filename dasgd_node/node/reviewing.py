@@ -84,10 +84,10 @@ def mark_interim(replica: Replica, loss: float | None, mixer: Mixer) -> Marks:
             if progress.unshared:
                 held = learner.evaluate(average, learner.samples.held_out())
     held = held or learner.evaluate(state.x, learner.samples.held_out())
-    tested = tested or (learner.evaluate(state.x, tests) if learner.samples.has_test else held)
-    if learner.samples.has_test:
-        tested = round(tested[0] / share), tested[1]
-    return _marks(replica, loss, held, tested)
+    if not learner.samples.has_test:
+        return _marks(replica, loss, held, tested or held)
+    count, means = tested or learner.evaluate(state.x, tests)
+    return _marks(replica, loss, held, (round(count / share), means))
 
 
 def pool_statistics(mixer: Mixer, learner: Learner) -> bool:

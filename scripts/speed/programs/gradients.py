@@ -10,14 +10,15 @@ from pathlib import Path
 
 import torch
 
-from dasgd_node.algorithm.auto import PROBE_FIRST
+from dasgd_node.algorithm.auto import Auto
+from dasgd_node.algorithm.method import Problem
+from dasgd_node.algorithm.state import Progress
 from dasgd_node.node.allocator import keep_freed_memory
 from dasgd_node.node.folder import CHECKPOINT
 from dasgd_node.node.networked import share_of_threads
 from dasgd_node.node.record import Record
 from dasgd_node.tasks.task import Given, Task
 from dasgd_node.topology.reading import load_topology
-from dasgd_node.topology.rounds import PROBE_EVERY
 
 START_SECONDS = 120
 _all_ready = None
@@ -29,14 +30,19 @@ def _compute(file: Path, run: Path, peer: str) -> tuple[float, float]:
     torch.set_num_threads(share_of_threads(len(topology.ids)))
     header = Record.unpack((run / peer / CHECKPOINT).read_bytes()).header
     learner = Task(topology, peer, Given(), topology.ids.index(peer)).learner(header.ledger.terms)
+    epoch = header.ledger.terms.epoch
+    method = Auto(Problem(topology.algorithm, False, learner.flat, epoch, learner.precision))
+    unsettled = (
+        Progress(iteration=t, age=t + 1, stepsize=0) for t in range(header.progress.settle_from)
+    )
+    probing = {progress.iteration for progress in unsettled if method.probes(progress)}
     x = learner.flat.read()
     learner.gradient(x, 0)
     _all_ready.wait(START_SECONDS)
     began = time.time()
     for iteration in range(header.progress.iteration):
         learner.gradient(x, iteration + 1)
-        probes = iteration < PROBE_FIRST or iteration % PROBE_EVERY == 0
-        if probes and iteration < header.progress.settle_from:
+        if iteration in probing:
             learner.gradient(x, iteration + 1)
     return began, time.time()
 
