@@ -28,6 +28,7 @@ def ring(count=5, **sections):
         "peers": [{"id": f"n{index}"} for index in range(count)],
         "model": "linear",
         "data": "digits",
+        "privacy": "trusted",
     }
     return document | ({} if "edges" in sections else {"graph": "ring"}) | sections
 

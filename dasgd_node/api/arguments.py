@@ -32,6 +32,7 @@ class Settings(TypedDict, total=False):
     graph: str | Section
     edges: Sequence[Section]
     algorithm: str | Section
+    privacy: str
     target: str
     epochs: float
     iterations: int

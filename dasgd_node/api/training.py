@@ -52,6 +52,7 @@ def join(
         from dasgd_node.node.networked import local_peers, run_networked, share_of_threads
 
         network = build_topology(topology, model, None, {id: data}, settings)
+        network.require_privacy_choice(given_data=data is not None and not is_section(data))
         nearby = local_peers(network, network.peer(id).id)
         torch.set_num_threads(share_of_threads(len(nearby)))
         given = _closing(stack, given_to(id, network, model, data, settings))

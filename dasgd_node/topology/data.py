@@ -99,6 +99,10 @@ class Data(DataOptions):
             raise ValueError("csv data needs `target`, the column to predict")
         return self
 
+    @property
+    def is_public(self) -> bool:
+        return self.name not in (None, GIVEN, *FILE_KINDS)
+
     def overridden(self, own: DataOptions | None) -> "Data":
         """These settings with a peer's own on top. Only here is it known that a path is lacking."""
         changes = own.model_dump(exclude_unset=True) if own else {}

@@ -3,7 +3,7 @@
 from collections import Counter
 from functools import cached_property
 from pathlib import Path
-from typing import Annotated, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import Field, PrivateAttr, ValidationError, ValidationInfo, model_validator
 
@@ -42,6 +42,9 @@ class Topology(Section):
     edges: list[Edge] | None = None
     model: Model
     data: Data
+    privacy: Annotated[Literal["trusted"], AnyCase] | None = Field(
+        None, description="`trusted`: members may read one another's data."
+    )
     algorithm: Algorithm = Field(default_factory=lambda: Algorithm.model_validate({}))
     training: Training = Field(default_factory=lambda: Training.model_validate({}))
     network: Network = Field(default_factory=lambda: Network.model_validate({}))
@@ -90,6 +93,19 @@ class Topology(Section):
 
     def data_of(self, peer: Peer) -> Data:
         return self.data.overridden(peer.data)
+
+    def require_privacy_choice(self, given_data: bool = False) -> None:
+        """Refuse to link devices that hold users' own data until the topology says who sees it.
+
+        `given_data` says that Python has handed over data in place of the topology's.
+        """
+        public = not given_data and all(self.data_of(peer).is_public for peer in self.peers)
+        if self.privacy is None and len(self.peers) > 1 and not public:
+            raise InputError(
+                "the topology must state `privacy`, because a member can work out other members' "
+                "rows from the gradients that it receives. If all members may read one another's "
+                "data, as one owner's devices may, add `privacy: trusted`"
+            )
 
     def resolve(self, path: str) -> Path:
         return self.folder / Path(path).expanduser()

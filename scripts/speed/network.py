@@ -123,7 +123,7 @@ class Network:
         peers = [
             peer | {"address": f"{HOST}:{ports[peer['id']]}"} for peer in self._topology["peers"]
         ]
-        return self._write(name, self._topology | {"peers": peers})
+        return self._write(name, self._topology | {"peers": peers, "privacy": "trusted"})
 
     def _write(self, name: str, topology: Row) -> Path:
         (file := self._crew.folder / f"{name}.yaml").write_text(yaml.safe_dump(topology))

@@ -7,5 +7,6 @@ graph: ring                   # who talks to whom; or list `edges`
 #   batch_size: 32
 
 # To run on real devices, give each peer an address, as in {id: north, address: "pi-1.local:50051"},
+# add `privacy: trusted` if the peers may read one another's data,
 # make keys with `dasgd certs topology.yaml`, and start each device with
 # `dasgd node topology.yaml --id north --out runs/first`.

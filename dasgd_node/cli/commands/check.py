@@ -37,6 +37,8 @@ def run(arguments: Namespace) -> None:
         raise InputError("--connect and --id go together: say which peer this device is")
     topology = load_topology(arguments.topology)
     me = topology.peer(arguments.id) if arguments.connect else None
+    if me:
+        topology.require_privacy_choice()
     print(f"{arguments.topology} is valid.")
     for heading, fact in overview(topology).items():
         print(f"  {heading:<13} {fact}")

@@ -40,6 +40,7 @@ def run(arguments: Namespace) -> None:
     from dasgd_node.topology.reading import load_topology
 
     topology = load_topology(arguments.topology)
+    topology.require_privacy_choice()
     out = arguments.out or arguments.topology.parent / "bundles" / arguments.kind
     given = {field.name: getattr(arguments, field.name) for field in fields(Options)}
     options = Options(**{name: value for name, value in given.items() if value is not None})

@@ -48,6 +48,7 @@ def run(arguments: Namespace) -> None:
 
     topology = load_topology(arguments.topology)
     peer_id = topology.peer(arguments.id).id
+    topology.require_privacy_choice()
     started: list[Node] = []
 
     def status() -> StatusReply:
