@@ -51,7 +51,7 @@ def simulated(document, out, given=None, on_metrics=None, leaving=None, folder=R
     """Simulate in this process, which spares importing torch again. `given` is by peer index."""
     from dasgd_node.launch.simulation import simulate
     from dasgd_node.node.life import Setup
-    from dasgd_node.tasks.task import Given
+    from dasgd_node.objective.task import Given
 
     topology = parse_topology(document, folder)
     setups = [
@@ -65,7 +65,7 @@ def over_grpc(document, out, given=None, on_metrics=None):
     """Like `simulated`, with each node in a thread behind its own sockets."""
     from dasgd_node.node.life import Setup
     from dasgd_node.node.networked import run_networked
-    from dasgd_node.tasks.task import Given
+    from dasgd_node.objective.task import Given
 
     topology = parse_topology(with_addresses(document), out)
     make_certificates(out / "certs", topology.ids)

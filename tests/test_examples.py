@@ -12,8 +12,8 @@ from PIL import Image
 from sklearn.neural_network import MLPClassifier
 
 import dasgd_node
+from tests.data.sites import write_image
 from tests.harness import ROOT, summary
-from tests.tasks.data.sites import write_image
 
 
 @pytest.fixture

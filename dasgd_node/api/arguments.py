@@ -8,11 +8,11 @@ from typing import Any, TypedDict, get_args
 
 from torch import nn
 
+from dasgd_node.data.datasets import given_source
+from dasgd_node.data.seeds import seed_everything
 from dasgd_node.errors import InputError, blaming
-from dasgd_node.tasks.data.datasets import given_source
-from dasgd_node.tasks.losses import Measure
-from dasgd_node.tasks.seeds import seed_everything
-from dasgd_node.tasks.task import Given
+from dasgd_node.objective.losses import Measure
+from dasgd_node.objective.task import Given
 from dasgd_node.topology.data import DataName
 from dasgd_node.topology.fields import suggestion
 from dasgd_node.topology.model import GIVEN

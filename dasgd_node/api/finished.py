@@ -8,8 +8,8 @@ from torch import nn
 
 from dasgd_node.api.manners import as_a_guest
 from dasgd_node.errors import InputError
+from dasgd_node.models.prediction import Predictor
 from dasgd_node.node.folder import MODEL
-from dasgd_node.tasks.prediction import Predictor
 from dasgd_node.topology.data import Decimal
 
 Location = str | os.PathLike[str]
@@ -41,7 +41,7 @@ def predict(
     `inputs` is a CSV, image or NumPy file, a folder or list of images, a list of dicts, a
     DataFrame or an array. It is preprocessed as the run's own data was.
     """
-    from dasgd_node.tasks.new_inputs import new_inputs
+    from dasgd_node.data.new_inputs import new_inputs
 
     with as_a_guest():
         predictor = Predictor(weights_of(run), model)

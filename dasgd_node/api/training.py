@@ -24,7 +24,7 @@ from dasgd_node.api.finished import Location, load_model
 from dasgd_node.api.manners import as_a_guest
 from dasgd_node.errors import InputError
 from dasgd_node.node.folder import SUMMARY
-from dasgd_node.tasks.task import Given
+from dasgd_node.objective.task import Given
 
 Callback = Callable[[dict[str, Any]], Any]
 

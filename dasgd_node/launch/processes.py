@@ -27,9 +27,9 @@ WATCH_SECONDS = 0.25
 # pyarrow loads pandas wherever that is installed. The fork server skips a module that is not.
 _READERS = {
     "digits": ["sklearn.datasets"],
-    "csv": ["dasgd_node.tasks.data.tables", "pandas"],
-    "image-folder": ["dasgd_node.tasks.data.image_folders"],
-    "npz": ["dasgd_node.tasks.data.npz", "pandas"],
+    "csv": ["dasgd_node.data.tables", "pandas"],
+    "image-folder": ["dasgd_node.data.image_folders"],
+    "npz": ["dasgd_node.data.npz", "pandas"],
 }
 Watch = Callable[[list[pb.StatusReply]], None]
 

@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from dasgd_node.data.spec import DataSpec
 from dasgd_node.errors import DasgdError, DivergedError, Interrupted, StorageError, blaming
 from dasgd_node.node import meeting
 from dasgd_node.node.agreement import run_settings, shared_settings
@@ -27,8 +28,7 @@ from dasgd_node.node.status import status_of
 from dasgd_node.node.store import Store
 from dasgd_node.node.training import CHECKPOINT, HURRY, Hooks, Training
 from dasgd_node.node.waiting import Waiting
-from dasgd_node.tasks.task import Given, Task
-from dasgd_node.tasks.terms import Terms
+from dasgd_node.objective.task import Given, Task
 from dasgd_node.topology.schema import Topology
 from dasgd_node.transport import node_pb2 as pb
 from dasgd_node.transport.group import Group
@@ -197,7 +197,7 @@ class Node:
             saved=self._saved,
         )
 
-    def _build(self, terms: Terms) -> Replica:
+    def _build(self, terms: DataSpec) -> Replica:
         self.replica = Replica(self._topology, terms, self._task.learner(terms), self._store.own)
         self._mesh.parcel_limit = MAX_NOTES_BYTES + self.replica.largest_parcel()
         return_freed_memory()

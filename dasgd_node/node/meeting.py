@@ -10,12 +10,12 @@ from secrets import token_hex
 
 from pydantic import BaseModel
 
+from dasgd_node.data.spec import DataSpec
 from dasgd_node.errors import InputError
 from dasgd_node.node.record import Record
 from dasgd_node.node.replica import Replica
-from dasgd_node.tasks.flat import digest
-from dasgd_node.tasks.task import Task
-from dasgd_node.tasks.terms import Terms
+from dasgd_node.objective.flat import digest
+from dasgd_node.objective.task import Task
 from dasgd_node.topology.schema import Topology
 from dasgd_node.transport.group import Group
 
@@ -81,19 +81,19 @@ def lacks_witnesses(group: Group, standings: Mapping[str, Standing], topology: T
 
 
 def share_terms(
-    group: Group, standings: Mapping[str, Standing], task: Task, known: Terms | None
-) -> Terms:
+    group: Group, standings: Mapping[str, Standing], task: Task, known: DataSpec | None
+) -> DataSpec:
     """The run's terms: negotiated if it is new, or else handed to those who lack them."""
     ahead = furthest(standings)
     if not ahead:
-        return task.negotiate(group.gather)
+        return task.negotiate(group)
     if standings[group.me].run not in ("", standings[ahead[0]].run):
         raise InputError(f"it belongs to another run than {', '.join(ahead)}; use a new --out")
     terms = [known] if known else []
     group.spread(
         [peer for peer, standing in standings.items() if standing.run],
         lambda: terms[-1].model_dump_json().encode(),
-        lambda data: terms.append(Terms.model_validate_json(data)),
+        lambda data: terms.append(DataSpec.model_validate_json(data)),
     )
     return terms[-1]
 

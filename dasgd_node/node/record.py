@@ -14,7 +14,7 @@ from safetensors import SafetensorError
 from torch import Tensor
 
 from dasgd_node.algorithm.state import Progress
-from dasgd_node.tasks.terms import Terms
+from dasgd_node.data.spec import DataSpec
 
 FORMAT = 2
 Scores = dict[str, float]
@@ -25,7 +25,7 @@ class Ledger(BaseModel):
 
     model_config = ConfigDict(allow_inf_nan=False)
 
-    terms: Terms
+    terms: DataSpec
     run: str = ""
     # Counts the changes of state. With the view of the last one, it names a state.
     commits: int = 0

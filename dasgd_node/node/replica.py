@@ -10,9 +10,9 @@ from dasgd_node.algorithm.catalogue import choose_method
 from dasgd_node.algorithm.method import Problem
 from dasgd_node.algorithm.pace import Pace
 from dasgd_node.algorithm.settling import Stopping
+from dasgd_node.data.spec import DataSpec
 from dasgd_node.node.record import Header, Ledger, Own, Record
-from dasgd_node.tasks.learner import Learner
-from dasgd_node.tasks.terms import Terms
+from dasgd_node.objective.learner import Learner
 from dasgd_node.topology.schema import Topology
 
 # Iterations between evaluations: an epoch within these bounds, or a fixed number at full batch.
@@ -29,7 +29,7 @@ Kinds = dict[str, dict[str, Tensor]]
 class Replica:
     """Starts at the model's initial weights, and can be turned into a record and back."""
 
-    def __init__(self, topology: Topology, terms: Terms, learner: Learner, own: Own) -> None:
+    def __init__(self, topology: Topology, terms: DataSpec, learner: Learner, own: Own) -> None:
         self.learner, self.own = learner, own
         if terms.batch_size:
             learner.samples.resize(terms.batch_size)

@@ -11,7 +11,7 @@ from dasgd_node.algorithm.mixing import Mixer
 from dasgd_node.node.disagreement import PROJECTIONS, from_mean, sketch
 from dasgd_node.node.record import Scores
 from dasgd_node.node.replica import Replica
-from dasgd_node.tasks.learner import Learner
+from dasgd_node.objective.learner import Learner
 from dasgd_node.transport.group import Group
 
 # Test samples a peer scores during the run. The final score uses all of them.

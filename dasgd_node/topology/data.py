@@ -20,7 +20,7 @@ DataName = Literal[
     "given",
 ]
 Partition = Literal["iid", "dirichlet", "by-class", "paper"]
-Problem = Literal["classification", "regression"]
+TaskKind = Literal["classification", "regression"]
 Decimal = Literal["point", "comma"]
 Augmentation = Literal["none", "crop", "flip", "standard"]
 Side = Annotated[int, Field(ge=1, le=4096)]
@@ -48,7 +48,7 @@ class DataOptions(Section):
     path: str | None = Field(None, description="A file or folder, from the topology's folder.")
     test: str | None = Field(None, description="A file or folder like `path`, only for scoring.")
     target: str | None = Field(None, description="The column or array to predict.")
-    task: Annotated[Problem, AnyCase] | None = Field(None, description="Default: from the target.")
+    task: Annotated[TaskKind, AnyCase] | None = Field(None, description="Default: from the target.")
     categorical: Words | None = Field(None, description="Columns to read as categories.")
     ignore: Words | None = Field(None, description="Columns to leave out.")
     missing: Words | None = Field(None, description="What stands for a missing value.")

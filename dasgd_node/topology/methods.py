@@ -10,7 +10,7 @@ COMMON_KEYS = ("name", "initial_stepsize", "tau", "settle")
 
 
 @dataclass(frozen=True)
-class Outline:
+class MethodSpec:
     """A method that has no `mixing_rounds` averages exactly."""
 
     # Its other keys, and any default of its own for a common one.
@@ -23,30 +23,30 @@ class Outline:
         return key in COMMON_KEYS or key in self.defaults
 
 
-OUTLINES = {
-    "auto": Outline({"beta": 1.3, "r": 0.99}),
-    "paper": Outline({"beta": 1.3, "r": 0.99, "mixing_rounds": 10}, (3, 2), ("algorithm-1",)),
-    "dsgd": Outline(
+METHODS = {
+    "auto": MethodSpec({"beta": 1.3, "r": 0.99}),
+    "paper": MethodSpec({"beta": 1.3, "r": 0.99, "mixing_rounds": 10}, (3, 2), ("algorithm-1",)),
+    "dsgd": MethodSpec(
         {"initial_stepsize": 0.1, "decay": 0.5, "mixing_rounds": 1},
         aliases=("distributed-sgd", "decentralised-sgd"),
     ),
-    "gradient-tracking": Outline(
+    "gradient-tracking": MethodSpec(
         {"initial_stepsize": 0.1, "decay": 0.0, "mixing_rounds": 1},
         (2, 2),
         ("gt", "dsgt", "stochastic-gt"),
     ),
-    "dadam": Outline(
+    "dadam": MethodSpec(
         {"initial_stepsize": 0.01, "decay": 0.5, "mixing_rounds": 1}, aliases=("distributed-adam",)
     ),
-    "adam": Outline({"decay": 0.0}, aliases=("centralised-adam",)),
-    "adaptive-sgd": Outline({}, (2, 1), ("adsgd",)),
+    "adam": MethodSpec({"decay": 0.0}, aliases=("centralised-adam",)),
+    "adaptive-sgd": MethodSpec({}, (2, 1), ("adsgd",)),
 }
 
 
 def method_name(typed: str) -> str:
-    """The name in `OUTLINES` that a user's spelling stands for."""
+    """The name in `METHODS` that a user's spelling stands for."""
     word = "-".join(typed.lower().replace("_", " ").split()).replace("lized", "lised")
-    for name, outline in OUTLINES.items():
-        if word in (name, *outline.aliases):
+    for name, method in METHODS.items():
+        if word in (name, *method.aliases):
             return name
-    raise ValueError(f"unknown method '{typed}'; {suggestion(word, OUTLINES)}")
+    raise ValueError(f"unknown method '{typed}'; {suggestion(word, METHODS)}")

@@ -1,6 +1,6 @@
 """What a topology implies, without loading a model."""
 
-from dasgd_node.topology.methods import OUTLINES
+from dasgd_node.topology.methods import METHODS
 from dasgd_node.topology.model import PAPER_MODEL_SIZES
 from dasgd_node.topology.rounds import MIX_X_EVERY, PROBE_EVERY, training_plan
 from dasgd_node.topology.schema import Topology
@@ -9,11 +9,11 @@ from dasgd_node.topology.schema import Topology
 def copies_an_iteration(topology: Topology) -> float:
     """How many times an iteration a peer sends each neighbour the trained values."""
     plan = training_plan(topology.weights, topology.algorithm)
-    outline, full = OUTLINES[topology.algorithm.name], topology.training.batch_size == "full"
-    vectors: float = outline.vectors[full]
+    method, full = METHODS[topology.algorithm.name], topology.training.batch_size == "full"
+    vectors: float = method.vectors[full]
     if topology.algorithm.name == "auto":
         vectors += (1 / MIX_X_EVERY if plan.exact else 1) + (0 if full else 1 / PROBE_EVERY)
-    elif not outline.reads("mixing_rounds"):
+    elif not method.reads("mixing_rounds"):
         vectors += 1 / MIX_X_EVERY
     return len(plan.steps) * vectors
 
@@ -23,7 +23,7 @@ def overview(topology: Topology) -> dict[str, str]:
     weights, algorithm = topology.weights, topology.algorithm
     degrees = [len(row) for row in weights.rows.values()]
     plan = training_plan(weights, algorithm)
-    if OUTLINES[algorithm.name].reads("mixing_rounds"):
+    if METHODS[algorithm.name].reads("mixing_rounds"):
         result = f"W^{algorithm.mixing_rounds}"
     elif plan.exact:
         result = "the exact average"

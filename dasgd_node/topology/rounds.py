@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from dasgd_node.topology.methods import OUTLINES
+from dasgd_node.topology.methods import METHODS
 from dasgd_node.topology.settings import Algorithm
 from dasgd_node.topology.weights import Weights
 
@@ -40,7 +40,7 @@ class Plan:
 
 def training_plan(weights: Weights, algorithm: Algorithm) -> Plan:
     """What the method does each time that it mixes a vector."""
-    if OUTLINES[algorithm.name].reads("mixing_rounds"):
+    if METHODS[algorithm.name].reads("mixing_rounds"):
         return power(weights, algorithm.mixing_rounds)
     return average(weights, TRAINING_RESIDUAL if algorithm.name == "auto" else CENTRALISED_RESIDUAL)
 

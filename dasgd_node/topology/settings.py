@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, Field, field_validator, model_serializer, model_validator
 
 from dasgd_node.topology.fields import AnyCase, Count, Positive, Section, suggestion
-from dasgd_node.topology.methods import OUTLINES, method_name
+from dasgd_node.topology.methods import METHODS, method_name
 
 LOSSES = ("cross_entropy", "mse", "bce")
 
@@ -14,7 +14,7 @@ class Algorithm(Section):
     """The update rule. A baseline has defaults of its own."""
 
     name: Annotated[str, AfterValidator(method_name)] = Field(
-        "auto", json_schema_extra={"enum": [*OUTLINES]}
+        "auto", json_schema_extra={"enum": [*METHODS]}
     )
     beta: float = Field(1.3, gt=1, lt=1.36, description="Line 16: the stepsize's fastest growth.")
     r: float = Field(0.99, gt=0, lt=1, description="Line 16: the safety factor.")
@@ -30,20 +30,20 @@ class Algorithm(Section):
 
     @model_validator(mode="after")
     def _fit_the_method(self) -> Self:
-        outline, given = OUTLINES[self.name], self.model_fields_set
-        if unused := sorted(key for key in given if not outline.reads(key)):
-            users = (f"`name: {name}`" for name, o in OUTLINES.items() if o.reads(unused[0]))
+        method, given = METHODS[self.name], self.model_fields_set
+        if unused := sorted(key for key in given if not method.reads(key)):
+            users = (f"`name: {name}`" for name, o in METHODS.items() if o.reads(unused[0]))
             raise ValueError(
                 f"`{self.name}` does not use {unused[0]}; drop it, or use {' or '.join(users)}"
             )
         # Written past pydantic, so that they stay unset and do not follow a change of name.
-        vars(self).update({k: value for k, value in outline.defaults.items() if k not in given})
+        vars(self).update({k: value for k, value in method.defaults.items() if k not in given})
         return self
 
     @model_serializer(mode="wrap")
     def _used_keys(self, dump: Any) -> dict[str, Any]:
         # `auto` keeps them all, since its stored checkpoints list mixing_rounds.
-        reads = OUTLINES[self.name].reads
+        reads = METHODS[self.name].reads
         return {
             key: value for key, value in dump(self).items() if reads(key) or self.name == "auto"
         }

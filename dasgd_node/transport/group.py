@@ -64,6 +64,9 @@ class Group:
                 known.update(heard)
         return {member: known[member] for member in self.members}
 
+    def share(self, fact: Any, value: Value, kind: Any) -> dict[str, Value]:
+        return self.gather(value, kind)
+
     def spread(
         self, holders: Collection[str], pack: Callable[[], bytes], take: Callable[[bytes], None]
     ) -> None:

@@ -5,9 +5,9 @@ from safetensors.numpy import load_file
 from scipy.optimize import root
 from scipy.special import expit
 
+from dasgd_node.data.catalogue import read_source
 from dasgd_node.launch.comparison.results import Result
 from dasgd_node.node.folder import MODEL
-from dasgd_node.tasks.data.catalogue import read_source
 from dasgd_node.topology.schema import Topology
 from scripts.paper.topologies import L2
 

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from dasgd_node.data.catalogue import read_source
 from dasgd_node.node.folder import replace_file
-from dasgd_node.tasks.data.catalogue import read_source
 from dasgd_node.topology.reading import parse_topology
 from dasgd_node.topology.schema import Topology
 from scripts.paper.sizes import FULL, Size

@@ -16,11 +16,11 @@ import torch
 from safetensors.torch import load_file
 from torch.utils.data import TensorDataset
 
+from dasgd_node.data.catalogue import given_source
+from dasgd_node.data.partitions import shard
 from dasgd_node.launch.simulation import simulate
 from dasgd_node.node.life import Setup
-from dasgd_node.tasks.data.catalogue import given_source
-from dasgd_node.tasks.data.partitions import shard
-from dasgd_node.tasks.task import Given
+from dasgd_node.objective.task import Given
 from dasgd_node.topology.reading import parse_topology
 
 from .results import Results, parser_for

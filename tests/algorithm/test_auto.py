@@ -14,8 +14,8 @@ from torch.utils.data import TensorDataset
 from dasgd_node.algorithm.auto import Auto
 from dasgd_node.algorithm.direction import looks_trained, orthogonalised
 from dasgd_node.algorithm.stepsize import next_stepsize
-from dasgd_node.tasks.data.catalogue import given_source
-from dasgd_node.tasks.task import Given
+from dasgd_node.data.catalogue import given_source
+from dasgd_node.objective.task import Given
 from dasgd_node.topology.reading import parse_topology
 from dasgd_node.topology.rounds import training_plan
 from tests import problems

@@ -8,8 +8,8 @@ from scipy.optimize import minimize
 from scipy.special import logsumexp, softmax
 from torch.utils.data import Dataset
 
-from dasgd_node.tasks.data.catalogue import given_source
-from dasgd_node.tasks.task import Given
+from dasgd_node.data.catalogue import given_source
+from dasgd_node.objective.task import Given
 from tests import problems
 from tests.harness import metrics, over_grpc, real_data, ring, simulated, summary
 
@@ -88,7 +88,7 @@ def test_paper_equals_the_dense_algorithm(tmp_path, run, edges, rounds):
 
 @pytest.mark.parametrize("first_stepsize", [1e-6, 100])
 def test_algorithm_2_finds_the_optimum_on_mushrooms_split_by_class(tmp_path, first_stepsize):
-    from dasgd_node.tasks.data.catalogue import read_source
+    from dasgd_node.data.catalogue import read_source
     from dasgd_node.topology.reading import parse_topology
 
     document = ring(

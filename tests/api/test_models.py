@@ -8,8 +8,8 @@ from torch import nn
 
 import dasgd_node
 from dasgd_node import InputError
-from dasgd_node.tasks.blueprint import Blueprint
-from dasgd_node.tasks.models import mlp, named_model
+from dasgd_node.models.blueprint import Blueprint
+from dasgd_node.models.built_in import mlp, named_model
 from dasgd_node.topology.model import BUILT_IN_MODELS, TORCHVISION_MODELS, Model
 from dasgd_node.topology.reading import parse_topology
 from tests.harness import ring

@@ -18,8 +18,8 @@ from torch.utils.data import TensorDataset
 import dasgd_node
 from dasgd_node import InputError
 from dasgd_node.deploy.certificates import make_certificates
+from tests.data.sites import patients, write_csv
 from tests.harness import free_ports, ring, summary
-from tests.tasks.data.sites import patients, write_csv
 
 
 def points(seed, count=200):

@@ -15,8 +15,8 @@ from sklearn.datasets import load_digits
 
 import dasgd_node
 from dasgd_node.cli.main import _parser
+from tests.data.sites import patients, write_csv
 from tests.harness import ROOT, dasgd, ring, simulated
-from tests.tasks.data.sites import patients, write_csv
 
 LABELS = {"Home": "007", "Stay": "Café, late", "Transfer": "=1+1"}
 

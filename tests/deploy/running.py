@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from dasgd_node.deploy.certificates import make_certificates
 from dasgd_node.node.life import Setup
 from dasgd_node.node.networked import run_networked
-from dasgd_node.tasks.task import Given
+from dasgd_node.objective.task import Given
 from dasgd_node.topology.reading import load_topology
 from tests.harness import eventually, with_addresses, write_topology
 

@@ -10,7 +10,7 @@ import pytest
 from safetensors.torch import load_file
 
 from dasgd_node.launch import processes
-from dasgd_node.tasks.models import cnn
+from dasgd_node.models.built_in import cnn
 from dasgd_node.topology.reading import parse_topology
 from tests import problems
 from tests.harness import (

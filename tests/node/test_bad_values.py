@@ -8,9 +8,9 @@ import torch
 from safetensors.torch import load_file
 from torch.utils.data import TensorDataset
 
+from dasgd_node.data.catalogue import given_source
 from dasgd_node.errors import DivergedError, InputError, NetworkError
-from dasgd_node.tasks.data.catalogue import given_source
-from dasgd_node.tasks.task import Given
+from dasgd_node.objective.task import Given
 from dasgd_node.transport.group import Group
 from dasgd_node.transport.mesh import Mesh
 from tests import problems

@@ -12,7 +12,7 @@ from torch import nn
 from dasgd_node.algorithm.pace import Pace
 from dasgd_node.node import pacing
 from dasgd_node.node.disagreement import from_mean, sketch
-from dasgd_node.tasks.task import Given
+from dasgd_node.objective.task import Given
 from tests.faults import QUICK, Network
 from tests.harness import free_ports, metrics, over_grpc, ring, simulated, summary
 from tests.node.test_checkpoints import interrupt, noisy, trace

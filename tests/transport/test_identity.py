@@ -15,7 +15,7 @@ from torch import nn
 from dasgd_node.deploy.certificates import make_certificates
 from dasgd_node.errors import InputError
 from dasgd_node.node.agreement import shared_settings
-from dasgd_node.tasks.task import Given
+from dasgd_node.objective.task import Given
 from dasgd_node.topology.peers import split_address
 from dasgd_node.transport import node_pb2 as pb
 from dasgd_node.transport.channels import SERVICE, explain, open_channel

@@ -28,9 +28,9 @@ def configure(parser: ArgumentParser) -> None:
 
 def run(arguments: Namespace) -> None:
     from dasgd_node.api.finished import weights_of
+    from dasgd_node.data.new_inputs import new_inputs
     from dasgd_node.launch.comparison.spreadsheet import cell
-    from dasgd_node.tasks.new_inputs import new_inputs
-    from dasgd_node.tasks.prediction import Predictor
+    from dasgd_node.models.prediction import Predictor
 
     predictor = Predictor(weights_of(arguments.folder), factory=arguments.model)
     inputs = new_inputs(predictor.card, arguments.inputs, arguments.decimal)

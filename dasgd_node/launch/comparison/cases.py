@@ -11,7 +11,7 @@ from typing import Any
 from dasgd_node.errors import InputError
 from dasgd_node.launch.comparison.listing import MAX_RUNS
 from dasgd_node.launch.comparison.overrides import METHOD, SEED, flattened, full_key, overridden
-from dasgd_node.topology.methods import OUTLINES, method_name
+from dasgd_node.topology.methods import METHODS, method_name
 from dasgd_node.topology.reading import parse_topology
 from dasgd_node.topology.schema import Topology
 from dasgd_node.topology.settings import Algorithm
@@ -135,7 +135,7 @@ def _unused(method: str, key: str) -> bool:
     """Whether the key belongs to other methods only. Unknown keys are left to the schema."""
     section, _, name = key.partition(".")
     known = section == "algorithm" and name in Algorithm.model_fields
-    return known and not OUTLINES[method].reads(name)
+    return known and not METHODS[method].reads(name)
 
 
 def _plain(value: Any) -> str:

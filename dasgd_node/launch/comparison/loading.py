@@ -25,8 +25,8 @@ def try_loading(cases: Sequence[Variant], leaving: threading.Event) -> None:
 
 
 def _load(topology: Topology, peer_id: str) -> None:
-    from dasgd_node.tasks.losses import measures
-    from dasgd_node.tasks.task import Given, Task
+    from dasgd_node.objective.losses import measures
+    from dasgd_node.objective.task import Given, Task
 
     Task(topology, peer_id, Given(), local_index=0)
     # A loss that is left out is a built-in one, and any of them stands for it here.

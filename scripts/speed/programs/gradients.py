@@ -17,7 +17,7 @@ from dasgd_node.node.allocator import keep_freed_memory
 from dasgd_node.node.folder import CHECKPOINT
 from dasgd_node.node.networked import share_of_threads
 from dasgd_node.node.record import Record
-from dasgd_node.tasks.task import Given, Task
+from dasgd_node.objective.task import Given, Task
 from dasgd_node.topology.reading import load_topology
 
 START_SECONDS = 120

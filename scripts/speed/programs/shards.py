@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from dasgd_node.tasks.data.public import SCALES, public_source
+from dasgd_node.data.public import SCALES, public_source
 from dasgd_node.topology.data import Data
 
 

@@ -1,0 +1,115 @@
+"""Batches: what the model is called with, and which samples an iteration sees."""
+
+import inspect
+import itertools
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from dasgd_node.data.seeds import derive, seed_everything
+from dasgd_node.data.source import Examples, Request
+from dasgd_node.data.workers import Workers
+from dasgd_node.errors import InputError, blaming
+
+TARGET_KEYS = ("labels", "label", "targets", "target", "y")
+# A batch's rows and seed.
+Planned = tuple[np.ndarray, int]
+
+
+@dataclass(frozen=True)
+class Batch:
+    """The model's arguments and the target, with the rows that they came from."""
+
+    args: tuple[Any, ...]
+    kwargs: Mapping[str, Any]
+    target: Any
+    rows: np.ndarray
+
+    @classmethod
+    def of(cls, collated: Any, rows: np.ndarray) -> "Batch":
+        if isinstance(collated, Mapping):
+            key = next((key for key in TARGET_KEYS if key in collated), None)
+            if key is None:
+                raise InputError(f"a dict sample needs its target under one of {TARGET_KEYS}")
+            return cls((), {k: v for k, v in collated.items() if k != key}, collated[key], rows)
+        if not isinstance(collated, list | tuple) or len(collated) < 2:
+            raise InputError("each sample must be (input, ..., target) or a dict with a target")
+        return cls(tuple(collated[:-1]), {}, collated[-1], rows)
+
+    def to(self, device: torch.device, dtype: torch.dtype) -> "Batch":
+        def move(tensor: Any) -> Any:
+            if not isinstance(tensor, Tensor):
+                return tree_map_only(Tensor, move, tensor)
+            return tensor.to(device, dtype if tensor.is_floating_point() else None)
+
+        kwargs = {key: move(value) for key, value in self.kwargs.items()}
+        return Batch(tuple(map(move, self.args)), kwargs, move(self.target), self.rows)
+
+    def through(self, model: nn.Module) -> Any:
+        # A lone input needs no name, so {"image": ..., "label": ...} suits any model.
+        lone = not self.args and len(self.kwargs) == 1 and not _takes(model, *self.kwargs)
+        output = model(*self.kwargs.values()) if lone else model(*self.args, **self.kwargs)
+        return getattr(output, "logits", output)
+
+    def require_finite(self) -> None:
+        """Blame the data, if it is why a loss was not finite."""
+        for part in tree_leaves((self.args, self.kwargs, self.target)):
+            if isinstance(part, Tensor) and not (finite := part.isfinite()).all():
+                place = int((~finite).nonzero()[0, 0]) if len(part) == len(self.rows) else 0
+                raise InputError(f"sample {self.rows[place]} of its data holds NaN or infinity")
+
+
+def _takes(model: nn.Module, keyword: str) -> bool:
+    parameters = inspect.signature(model.forward).parameters
+    return keyword in parameters or any(p.kind is p.VAR_KEYWORD for p in parameters.values())
+
+
+def fetch(examples: Examples, plan: Iterator[Planned], training: bool) -> Batch:
+    """The first batch of `plan`, its augmentation fixed by its seed. Workers start on the next."""
+    rows, seed = first = next(plan)
+    seed_everything(seed)
+    with blaming("cannot read a batch"):
+        if not isinstance(examples, Workers):
+            return Batch.of(examples.take(rows, training), rows)
+        ahead = itertools.chain([first], plan)
+        requests = (Request(tuple(part.tolist()), seed, training) for part, seed in ahead)
+        return Batch.of(examples.answer(requests), rows)
+
+
+def in_chunks(examples: Examples, rows: np.ndarray, size: int) -> Iterator[Batch]:
+    """All of `rows` once, without augmentation, in chunks of nearly equal size."""
+    chunks = np.array_split(rows, -(-len(rows) // size)) if len(rows) else []
+    for start in range(len(chunks)):
+        plan = ((chunks[place], int(chunks[place][0])) for place in range(start, len(chunks)))
+        yield fetch(examples, plan, training=False)
+
+
+class Schedule:
+    """Walks through `rows` in a fresh order each epoch. The iteration alone fixes the batch."""
+
+    def __init__(self, examples: Examples, rows: np.ndarray, size: int, seed: int) -> None:
+        self._examples, self._rows, self._seed = examples, rows, seed
+        self._size = min(size, len(rows))
+        self._shuffled = (-1, rows)
+
+    def rows(self, iteration: int) -> np.ndarray:
+        epoch, start = divmod(iteration * self._size, len(self._rows))
+        rows = self._order(epoch)[start : start + self._size]
+        if missing := self._size - len(rows):
+            return np.concatenate([rows, self._order(epoch + 1)[:missing]])
+        return rows
+
+    def __getitem__(self, iteration: int) -> Batch:
+        plan = ((self.rows(i), derive(self._seed, "batch", i)) for i in itertools.count(iteration))
+        return fetch(self._examples, plan, training=True)
+
+    def _order(self, epoch: int) -> np.ndarray:
+        if self._shuffled[0] != epoch:
+            random = np.random.RandomState(derive(self._seed, "order", epoch))
+            self._shuffled = epoch, random.permutation(self._rows)
+        return self._shuffled[1]

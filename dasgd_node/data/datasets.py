@@ -1,0 +1,104 @@
+"""The user's own Dataset, DataLoader or arrays."""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils import data
+from torch.utils.data import DataLoader, IterableDataset, Subset, TensorDataset, default_collate
+
+from dasgd_node.data.source import Arrays, Examples, LocalData, Ready, Source
+from dasgd_node.data.spool import Spool
+from dasgd_node.data.workers import Workers
+from dasgd_node.errors import InputError, blaming
+
+_FORMS = "a Dataset, a DataLoader, (inputs, targets) or (train, test)"
+
+
+@dataclass(frozen=True)
+class Indexed:
+    """Any map-style Dataset."""
+
+    dataset: Any
+    collate: Callable[[list[Any]], Any] = default_collate
+
+    def __len__(self) -> int:
+        return len(self.dataset)
+
+    def take(self, rows: np.ndarray, training: bool) -> Any:
+        if many := getattr(self.dataset, "__getitems__", None):
+            return self.collate(many(rows.tolist()))
+        return self.collate([self.dataset[row] for row in rows.tolist()])
+
+
+class _Own(Ready):
+    def close(self) -> None:
+        for examples in (self.data.train, self.data.test):
+            if isinstance(examples, Workers):
+                examples.close()
+
+
+def given_source(given: Any, workers: int | None = None, limit: int | None = None) -> Source:
+    """A source from what a data factory returns. `workers` overrides a DataLoader's own."""
+    paired = isinstance(given, tuple) and len(given) == 2 and not _are_arrays(given)
+    train, test = given if paired else (given, None)
+    with blaming("cannot read the data"):
+        tested = None if test is None else _examples(test, workers, None)
+        return _Own(LocalData(_examples(train, workers, limit), tested))
+
+
+def _are_arrays(given: Any) -> bool:
+    return isinstance(given, tuple) and all(hasattr(part, "__array__") for part in given)
+
+
+def _tensor(array: Any) -> Tensor:
+    if isinstance(array, Tensor):
+        return array
+    if (values := np.asarray(array)).dtype.kind not in "biuf":
+        raise InputError("arrays must hold numbers; for words, save a CSV file and pass its path")
+    return torch.from_numpy(values.copy())
+
+
+def _examples(given: Any, workers: int | None, limit: int | None) -> Examples:
+    dataset, collate, init = given, default_collate, None
+    if isinstance(given, DataLoader):
+        dataset, collate, init = _sampled(given), given.collate_fn, given.worker_init_fn
+        workers = given.num_workers if workers is None else workers
+    elif _are_arrays(given):
+        if len(lengths := {len(part) for part in given}) > 1:
+            raise InputError(f"the inputs and targets differ in length: {sorted(lengths)}")
+        dataset = TensorDataset(*map(_tensor, given))
+    if isinstance(dataset, str | Mapping) or hasattr(dataset, "__array__"):
+        raise InputError(f"data must be {_FORMS}, not {type(dataset).__name__}")
+    if isinstance(dataset, IterableDataset) or not hasattr(dataset, "__len__"):
+        if not isinstance(dataset, Iterable):
+            raise InputError(f"data must be {_FORMS}, not {type(dataset).__name__}")
+        return Indexed(Spool(dataset, limit), collate)
+    if limit and limit < len(dataset):
+        dataset = Subset(
+            dataset, np.random.RandomState(0).permutation(len(dataset))[:limit].tolist()
+        )
+    if collate is default_collate and type(dataset) is TensorDataset:
+        return Arrays(dataset.tensors)
+    if collate is default_collate and type(dataset) is Subset:  # noqa: SIM102
+        if type(dataset.dataset) is TensorDataset:
+            return Arrays(dataset.dataset[torch.as_tensor(dataset.indices, dtype=torch.int64)])
+    examples = Indexed(dataset, collate)
+    return Workers(examples, workers, init) if workers else examples
+
+
+def _sampled(loader: DataLoader[Any]) -> Any:
+    """The samples that a loader would yield. The run picks their order and the batch size."""
+    if loader.batch_sampler is None:
+        raise InputError("a DataLoader with batch_size=None yields whole batches; pass samples")
+    sampler = getattr(loader.batch_sampler, "sampler", None)
+    plain = type(sampler) in (data.SequentialSampler, data.RandomSampler)
+    if plain or isinstance(loader.dataset, IterableDataset):
+        return loader.dataset
+    if isinstance(sampler, data.WeightedRandomSampler):
+        raise InputError("a run draws all samples equally often; put the weights in the loss")
+    drawn = sampler if sampler is not None else (r for rows in loader.batch_sampler for r in rows)
+    return Subset(loader.dataset, sorted(set(map(int, drawn))))

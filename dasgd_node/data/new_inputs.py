@@ -1,0 +1,144 @@
+"""New rows, images or arrays, encoded as a finished run encoded its own."""
+
+import csv
+import io
+import math
+import os
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from dasgd_node.data.array_encoding import ArrayEncoding
+from dasgd_node.data.card import Card
+from dasgd_node.data.columns import Reader
+from dasgd_node.data.csv_file import parse_table, read_bytes
+from dasgd_node.data.npz import INPUTS, TARGETS, as_samples, pick, read_arrays
+from dasgd_node.data.pictures import Pictures, image_files, is_image
+from dasgd_node.data.source import Arrays, Examples
+from dasgd_node.data.table_encoding import TableEncoding
+from dasgd_node.errors import InputError, blaming
+from dasgd_node.topology.data import Decimal
+
+_ARRAY_SUFFIXES = (".npz", ".npy")
+
+
+@dataclass(frozen=True)
+class NewInputs:
+    """Samples with a dummy target. `names` say where each is from: its row, file or index."""
+
+    examples: Examples
+    heading: str
+    names: Sequence[int | str]
+
+
+def new_inputs(card: Card, given: Any, decimal: Decimal | None) -> NewInputs:
+    """`given` is a path, a list of image paths, a list of dicts, a DataFrame or an array."""
+    given = [given] if isinstance(given, str | os.PathLike | Mapping) else given
+    if isinstance(given, list | tuple) and not given:
+        raise InputError("there is nothing to predict")
+    listed = isinstance(given, list | tuple) and isinstance(given[0], str | os.PathLike)
+    paths = [Path(path).expanduser() for path in given] if listed else []
+    if absent := [path for path in paths if not path.exists()]:
+        raise InputError(f"cannot read {absent[0]}: there is no such file or folder")
+    pictured = any(path.is_dir() or is_image(path.name) for path in paths)
+    if len(paths) > 1 and not pictured:
+        raise InputError("give one CSV or NumPy file at a time")
+    with blaming("the run's model.json is damaged"):
+        saved = card.inputs or {}
+        table = TableEncoding.model_validate(saved) if saved.get("kind") == "table" else None
+        array = ArrayEncoding.model_validate(saved) if saved and not table else None
+    if table:
+        if pictured or any(path.suffix.lower() in _ARRAY_SUFFIXES for path in paths):
+            raise InputError(f"this run was trained on CSV rows, and {paths[0]} is not a CSV file")
+        return _rows(table, paths[0] if paths else given, decimal)
+    if pictured:
+        return _images(array, paths)
+    shape = array.shape if array else card.shape
+    values = _numbers_in(paths[0], decimal) if paths else _as_array(given)
+    return _arrays(array, shape, values, str(paths[0]) if paths else "the input")
+
+
+def _rows(encoding: TableEncoding, given: Any, decimal: Decimal | None) -> NewInputs:
+    names = [feature.name for feature in encoding.columns]
+    if isinstance(given, Path):
+        table = parse_table(read_bytes(given), str(given), names)
+    else:
+        table = parse_table(_as_csv(given).encode(), "the input", names)
+        decimal = decimal or "point"
+    rows = np.arange(len(table.rows))
+    examples = encoding.rows(Reader(table, encoding.missing, decimal), rows, torch.zeros(len(rows)))
+    return NewInputs(examples, "row", table.rows.tolist())
+
+
+def _as_csv(rows: Any) -> str:
+    """Rows in memory take the same path as a file's, numbered so that none is blank."""
+    records = rows.to_dict("records") if hasattr(rows, "to_dict") else rows
+    if not isinstance(records, Sequence) or not all(isinstance(r, Mapping) for r in records):
+        raise InputError("this run takes a CSV file, a list of dicts or a pandas DataFrame")
+    names = list(dict.fromkeys(name for record in records for name in record))
+    writer = csv.writer(text := io.StringIO())
+    writer.writerow(["# in the input", *names])
+    for place, record in enumerate(records):
+        writer.writerow([place, *(_written(record.get(name)) for name in names)])
+    return text.getvalue()
+
+
+def _written(value: Any) -> Any:
+    return None if not isinstance(value, str) and str(value) in ("nan", "<NA>", "NaT") else value
+
+
+def _images(encoding: ArrayEncoding | None, paths: list[Path]) -> NewInputs:
+    if encoding is None or encoding.white is None:
+        raise InputError(
+            "this run has no saved way to read image files; "
+            "give arrays like those it was trained on, as .npy or .npz"
+        )
+    files = [f for path in paths for f in (image_files(path) if path.is_dir() else [str(path)])]
+    if not files:
+        raise InputError(f"{paths[0]} holds no images")
+    return NewInputs(Pictures(files, torch.zeros(len(files)), encoding), "file", files)
+
+
+def _as_array(given: Any) -> np.ndarray:
+    with blaming("the input must be a path or an array"):
+        return given.numpy(force=True) if isinstance(given, torch.Tensor) else np.asarray(given)
+
+
+def _numbers_in(path: Path, decimal: Decimal | None) -> np.ndarray:
+    if path.suffix.lower() in _ARRAY_SUFFIXES:
+        arrays = read_arrays(path)
+        for found in (pick(arrays, INPUTS, "test"), pick(arrays, INPUTS, "train")):
+            if found is not None:
+                return found
+        if len(arrays) != 1:
+            raise InputError(f"{path} needs an array `x`; it has {list(arrays)}")
+        return next(iter(arrays.values()))
+    table = parse_table(read_bytes(path), str(path), ())
+    # pandas numbers the columns that have no names.
+    numbered = list(table.columns) == list(map(str, range(len(table.columns))))
+    if not numbered and all(re.fullmatch(r"[-+]?[.,]?\d[-+\d.,e]*", key) for key in table.columns):
+        raise InputError(f"{path} needs a header row above its numbers")
+    numbers = Reader(table, None, decimal).numbers
+    columns = [cells for key, cells in table.columns.items() if key not in TARGETS]
+    if not columns:
+        raise InputError(f"{path} has only a target column")
+    return np.stack([numbers.read(cells, "correct it") for cells in columns], axis=1)
+
+
+def _arrays(
+    encoding: ArrayEncoding | None, shape: list[int] | None, values: np.ndarray, where: str
+) -> NewInputs:
+    samples = as_samples(values, where)
+    found = list(samples.shape[1:])
+    if shape and found != shape:
+        flat = found == [math.prod(shape)]
+        if not flat and [n for n in found if n > 1] != [n for n in shape if n > 1]:
+            raise InputError(f"{where} has samples of shape {found}, and the run takes {shape}")
+        samples = samples.reshape(-1, *shape)
+    examples = Arrays((samples, torch.zeros(len(samples))), encoding.inputs if encoding else None)
+    return NewInputs(examples, "sample", range(len(samples)))

@@ -1,0 +1,110 @@
+"""Numbers as people write them: either decimal mark, thousands, currency and per cent."""
+
+from contextlib import suppress
+from functools import cached_property
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from dasgd_node.data.csv_file import Cells, Table, mask
+from dasgd_node.topology.data import Decimal
+
+SAMPLE = 2000
+_MARKS: dict[Decimal, tuple[str, str]] = {"point": (".", ","), "comma": (",", ".")}
+_SPACES = " '\u00a0\u202f\u2019"
+_CURRENCIES = "$€£¥₹"
+
+
+def sample_of(text: pa.Array) -> pa.Array:
+    """Cells from all over a column, enough to tell its kind."""
+    if len(text) <= SAMPLE:
+        return text
+    return text.take(np.sort(np.random.RandomState(0).randint(len(text), size=SAMPLE)))
+
+
+def as_numbers(text: pa.Array, decimal: Decimal) -> np.ndarray:
+    """The values under one decimal mark, and NaN for whatever is not a finite number."""
+    mark, grouping = _MARKS[decimal]
+    if not _holds(text, grouping):
+        plain = text if mark == "." else pc.replace_substring(text, mark, ".")
+        # A cast that fails is slow, so a few cells go first.
+        with suppress(pa.ArrowInvalid):
+            plain[:20].cast(pa.float64())
+            return _finite(plain.cast(pa.float64()))
+    text = pc.replace_substring(text, "\u2212", "-")
+    if currency := next((sign for sign in _CURRENCIES if _holds(text, sign)), None):
+        text = pc.replace_substring_regex(text, f"[{_SPACES}]?[{currency}][{_SPACES}]?", "")
+    if _holds(text, "("):
+        text = pc.replace_substring_regex(text, r"^\((.*)\)$", r"-\1")
+    whole = rf"(\d+|[1-9]\d{{0,2}}([{grouping}{_SPACES}]\d{{3}})+)"
+    number = rf"^[-+]?({whole}([{mark}]\d*)?|[{mark}]\d+)([eE][-+]?\d+)?([{_SPACES}]?%)?$"
+    valid = pc.if_else(pc.match_substring_regex(text, number), text, None)
+    digits = pc.replace_substring_regex(valid, f"[{grouping}{_SPACES}%]", "")
+    values = _finite(pc.replace_substring(digits, mark, ".").cast(pa.float64()))
+    return np.where(mask(pc.ends_with(text, "%")), values / 100, values)
+
+
+def looks_numeric(text: pa.Array) -> bool:
+    """Whether most cells are numbers, or most of many different values are."""
+    sample = sample_of(text)
+    read = ~np.isnan(as_numbers(sample, "point"))
+    if not read.all():
+        read |= ~np.isnan(as_numbers(sample, "comma"))
+    if 2 * read.sum() >= len(read):
+        return True
+    different = len(sample.filter(read).unique())
+    return different > 10 and 2 * different > len(sample.unique())
+
+
+class NumberReader:
+    """Reads a table's numeric columns. One whose mark is in doubt follows the others."""
+
+    def __init__(self, table: Table, decimal: Decimal | None) -> None:
+        self._table, self._decimal = table, decimal
+
+    def read(self, cells: Cells, mend: str) -> np.ndarray:
+        """Raises InputError, ending in `mend`, for the first cell that is not a number."""
+        decimal = self._decimal or _evident_mark(sample_of(cells.text))
+        if decimal is None and (_holds(cells.text, ".") or _holds(cells.text, ",")):
+            decimal = _evident_mark(cells.text) or self._usual_mark(cells)
+        values = as_numbers(cells.text, decimal or "point")
+        if (unread := np.isnan(values)).any():
+            problem = "is not a number like the others in its column"
+            raise cells.error(int(unread.argmax()), f"{problem}; {mend}")
+        return values
+
+    @cached_property
+    def _marks(self) -> set[Decimal]:
+        samples = (sample_of(cells.text) for cells in self._table.columns.values())
+        return {mark for text in samples if looks_numeric(text) and (mark := _evident_mark(text))}
+
+    def _usual_mark(self, cells: Cells) -> Decimal:
+        point, comma = (as_numbers(cells.text, decimal) for decimal in _MARKS)
+        differ = np.abs(point - comma) > 0
+        plain = self._table.separator != ";" and not _holds(cells.text, ",")
+        if not differ.any() or (plain and "comma" not in self._marks):
+            return "point"
+        if len(self._marks) == 1:
+            return min(self._marks)
+        place = int(differ.argmax())
+        raise cells.error(
+            place,
+            f"may mean {point[place]:g} or {comma[place]:g}; "
+            "say which with `decimal: point` or `decimal: comma` (for predict, --decimal)",
+        )
+
+
+def _evident_mark(text: pa.Array) -> Decimal | None:
+    """The mark under which more cells are numbers."""
+    point, comma = (np.isnan(as_numbers(text, decimal)).sum() for decimal in _MARKS)
+    return None if point == comma else "point" if point < comma else "comma"
+
+
+def _holds(text: pa.Array, part: str) -> bool:
+    return bool(pc.any(pc.match_substring(text, part)).as_py())
+
+
+def _finite(numbers: pa.Array) -> np.ndarray:
+    values = numbers.to_numpy(zero_copy_only=False)
+    return np.where(np.isfinite(values), values, np.nan)

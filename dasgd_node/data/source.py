@@ -1,0 +1,92 @@
+"""The interface of every kind of data."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from dasgd_node.privacy.gate import Gate
+
+
+class Request(NamedTuple):
+    """All that a batch depends on."""
+
+    rows: tuple[int, ...]
+    seed: int
+    training: bool
+
+
+class Examples(Protocol):
+    """Samples that can be fetched a batch at a time."""
+
+    def __len__(self) -> int: ...
+
+    def take(self, rows: np.ndarray, training: bool) -> Any:
+        """A collated batch. Random draws come from the global generators, already seeded."""
+        ...
+
+
+@dataclass(frozen=True)
+class LocalData:
+    """One peer's samples. `outputs` is the model's output width, where the source knows it."""
+
+    train: Examples
+    test: Examples | None = None
+    outputs: int | None = None
+
+
+class Source:
+    """One peer's data, read but not yet encoded."""
+
+    def manner(self) -> dict[str, str]:
+        """The keys of `data` that must be equal at all peers before they can `agree`."""
+        return {}
+
+    def agree(self, gate: Gate) -> dict[str, Any]:
+        """The preprocessing, as JSON data that comes out the same at every peer.
+
+        It runs once a run, with all peers present. A peer that rejoins is handed the result.
+        Its keys `inputs` and `classes` are saved with the model.
+        """
+        return {}
+
+    def open(self, preprocessing: dict[str, Any]) -> LocalData:
+        raise NotImplementedError
+
+    def close(self) -> None:
+        """End any workers now, and not when the source is collected."""
+
+
+@dataclass(frozen=True)
+class Ready(Source):
+    """Data that needs no agreement."""
+
+    data: LocalData
+    preprocessing: dict[str, Any] = field(default_factory=dict)
+
+    def agree(self, gate: Gate) -> dict[str, Any]:
+        return self.preprocessing
+
+    def open(self, preprocessing: dict[str, Any]) -> LocalData:
+        return self.data
+
+
+@dataclass(frozen=True)
+class Arrays:
+    """Tensors in memory. `prepare` turns a batch of the first into the model's input."""
+
+    tensors: Sequence[Tensor]
+    prepare: Callable[[Tensor, bool], Tensor] | None = None
+
+    def __len__(self) -> int:
+        return len(self.tensors[0])
+
+    def take(self, rows: np.ndarray, training: bool) -> list[Tensor]:
+        index = torch.from_numpy(rows)
+        batch = [tensor.index_select(0, index.to(tensor.device)) for tensor in self.tensors]
+        if self.prepare:
+            batch[0] = self.prepare(batch[0], training)
+        return batch

@@ -1,0 +1,120 @@
+"""One peer's model and data, from the topology's words to a Learner."""
+
+from dataclasses import dataclass
+
+import torch
+from pydantic import PositiveInt
+from torch import nn
+
+from dasgd_node.data.card import CARD, CODE, Card
+from dasgd_node.data.catalogue import read_source
+from dasgd_node.data.factories import sources_of
+from dasgd_node.data.samples import Samples
+from dasgd_node.data.seeds import derive
+from dasgd_node.data.source import LocalData, Source
+from dasgd_node.data.spec import DataSpec, Description, agreed_spec, describe
+from dasgd_node.errors import InputError
+from dasgd_node.models.blueprint import Blueprint
+from dasgd_node.models.devices import pick_device
+from dasgd_node.objective.flat import shapes_of
+from dasgd_node.objective.learner import Learner
+from dasgd_node.objective.losses import Measure, measures
+from dasgd_node.privacy.gate import Fact, Gate
+from dasgd_node.topology.model import GIVEN
+from dasgd_node.topology.schema import Topology
+
+
+@dataclass(frozen=True)
+class Given:
+    """Python objects that take the place of the topology's settings. The model is trained on."""
+
+    model: nn.Module | None = None
+    source: Source | None = None
+    loss: Measure | None = None
+    metric: Measure | None = None
+
+
+class Task:
+    """Does at once all that needs no other peer, so that bad input fails before any waiting."""
+
+    def __init__(self, topology: Topology, peer_id: str, given: Given, local_index: int) -> None:
+        self._topology, self._peer_id, self._given = topology, peer_id, given
+        dtype = getattr(torch, topology.training.dtype)
+        self.device = pick_device(topology.peer(peer_id).device, dtype, local_index)
+        self._source = given.source or read_source(topology, peer_id)
+        self._opened: tuple[dict[str, object], LocalData] | None = None
+        self._learner: tuple[DataSpec, Learner] | None = None
+        self._blueprint = Blueprint(topology.model, topology.folder, given.model)
+        early = not self._blueprint.needs_sizes
+        self._model = self._blueprint.build(topology.training.seed) if early else None
+        # Copied now, since the files may be edited while the run goes on.
+        self._factory = None if given.model is not None else topology.model.factory
+        self._code = sources_of(self._factory, topology.folder) if self._factory else {}
+        self.shapes = {} if self._model is None else shapes_of(self._model)
+
+    def negotiate(self, gate: Gate) -> DataSpec:
+        """Agree with all peers on what the data means."""
+        own = self._source.manner()
+        for peer, theirs in gate.share(Fact.SETTINGS, own, dict[str, str]).items():
+            if key := next((key for key in own | theirs if own.get(key) != theirs.get(key)), None):
+                raise InputError(
+                    f"data.{key} must be the same everywhere, but is {own.get(key, 'another')} "
+                    f"at {self._peer_id} and {theirs.get(key, 'another')} at {peer}"
+                )
+        preprocessing = self._source.agree(gate)
+        loss = "given" if self._given.loss else self._topology.training.loss
+        told = describe(self._open(preprocessing), loss, sizes_model=self._model is None)
+        spec = agreed_spec(self._topology, preprocessing, gate.share(Fact.SIZES, told, Description))
+        if self._topology.training.batch_size == "auto":
+            # Only the model shows whether it is heavy enough to want a smaller one.
+            wanted = self.learner(spec).samples.batch_size
+            spec.batch_size = min(
+                spec.batch_size or 0, max(gate.share(Fact.SIZES, wanted, PositiveInt).values())
+            )
+        return spec
+
+    def learner(self, spec: DataSpec) -> Learner:
+        """Built once, since that changes the model. Only the batch size may differ afterwards."""
+        basis = spec.model_copy(update={"batch_size": None})
+        if self._learner is None or self._learner[0] != basis:
+            self._learner = basis, self._new_learner(spec)
+        return self._learner[1]
+
+    def exports(self, spec: DataSpec) -> dict[str, bytes]:
+        """The files, by path in the run folder, that predictions need beside the weights."""
+        classes = spec.preprocessing.get("classes")
+        card = Card(
+            name=self._topology.model.name if self._given.model is None else GIVEN,
+            factory=self._factory,
+            shape=spec.shape,
+            outputs=spec.outputs,
+            loss=spec.loss,
+            regression=spec.loss == "mse"
+            or (spec.real_targets and spec.loss not in ("bce", "cross_entropy")),
+            classes=classes,
+            inputs=spec.preprocessing.get("inputs"),
+        )
+        code = {f"{CODE}/{name}": source for name, source in self._code.items()}
+        return code | {CARD: card.model_dump_json(indent=2).encode() + b"\n"}
+
+    def _new_learner(self, spec: DataSpec) -> Learner:
+        topology, training = self._topology, self._topology.training
+        model = self._model
+        if model is None:
+            model = self._blueprint.build(training.seed, spec.shape, spec.outputs)
+        seed = derive(training.seed, topology.ids.index(self._peer_id))
+        noisy = spec.batch_size is not None
+        auto = topology.algorithm.name == "auto"
+        holds_out = noisy and (auto or topology.settles)
+        samples = Samples(self._open(spec.preprocessing), spec.batch_size, holds_out, seed)
+        loss, metric = self._given.loss or spec.loss, self._given.metric or training.metric
+        scores = measures(loss, metric, topology.folder)
+        plain = not (auto and noisy)
+        return Learner(model, samples, scores, spec, training, self.device, plain, seed)
+
+    def _open(self, preprocessing: dict[str, object]) -> LocalData:
+        if self._opened is None or self._opened[0] != preprocessing:
+            self._opened = preprocessing, self._source.open(preprocessing)
+        if not len(self._opened[1].train):
+            raise InputError("its data has no samples; give it some, or take it out of the peers")
+        return self._opened[1]

@@ -1,0 +1,137 @@
+"""What one trial pass shows about a model."""
+
+import math
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+from torch.nn.modules.conv import _ConvNd
+from torch.utils._pytree import tree_leaves
+
+from dasgd_node.data.batches import Batch
+
+_WEIGHTED = nn.Linear | _ConvNd
+_MATRIX_OWNERS = _WEIGHTED | nn.RNNBase | nn.RNNCellBase | nn.MultiheadAttention
+
+
+@dataclass(frozen=True)
+class Anatomy:
+    """`hidden` are the trained matrices and filters but for embeddings and the last layer."""
+
+    hidden: list[nn.Parameter]
+    # The layer whose result the model returns, if it is a Linear one that serves nothing else.
+    output_layer: nn.Linear | None
+    # Whether the output's last axis comes from a Linear layer, as in (N, T, classes).
+    features_last: bool
+    # The BatchNorm layers that run exactly once, each with the bias that it cancels, if any.
+    norms: dict[_BatchNorm, nn.Parameter | None]
+    multiplications: int
+
+
+@dataclass(frozen=True)
+class _Call:
+    """A layer's run. `source` and `node` are the autograd nodes of its input and result."""
+
+    layer: Any
+    shape: torch.Size
+    source: Any
+    node: Any
+
+
+def matrix_shape(parameter: Tensor) -> tuple[int, int]:
+    return len(parameter), math.prod(parameter.shape[1:])
+
+
+def examine(model: nn.Module, batch: Batch) -> Anatomy:
+    """Run the model once, in evaluation mode so that it learns nothing from the trial."""
+    output, calls, last_result = _trace(model, batch)
+    times = Counter(call.layer for call in calls)
+    weighted = [call for call in calls if isinstance(call.layer, _WEIGHTED)]
+    final = weighted[-1].layer if weighted else None
+    ends_linear = isinstance(final, nn.Linear) and isinstance(output, Tensor)
+    holders = Counter(id(p) for _, p in model.named_parameters(remove_duplicate=False))
+    returns_it = (
+        ends_linear
+        and times[final] == holders[id(weighted[-1].layer.weight)] == 1
+        and torch.equal(output.flatten(), last_result.flatten())
+    )
+    uses = _uses(output)
+    # A bias that reaches only a BatchNorm is subtracted again, along with the mean.
+    biases = {
+        call.node: call.layer.bias
+        for call in weighted
+        if uses[call.node] == times[call.layer] == holders[id(call.layer.bias)] == 1
+        and (len(call.shape) == 2 or isinstance(call.layer, _ConvNd))
+    }
+    return Anatomy(
+        hidden=_hidden_matrices(model, final),
+        output_layer=final if returns_it else None,
+        features_last=ends_linear and output.shape == last_result.shape and output.stride(-1) == 1,
+        norms={
+            call.layer: biases.get(call.source)
+            for call in calls
+            if isinstance(call.layer, _BatchNorm) and times[call.layer] == 1
+        },
+        multiplications=sum(c.shape.numel() * matrix_shape(c.layer.weight)[1] for c in weighted),
+    )
+
+
+def prefer_channels_last(model: nn.Module, batch: Batch) -> None:
+    """Lay filters out channels-last, unless the model's own code (a `view`) cannot take it."""
+    if not any(isinstance(layer, nn.Conv2d) for layer in model.modules()):
+        return
+    try:
+        batch.through(model.to(memory_format=torch.channels_last).eval())
+    except RuntimeError:
+        model.to(memory_format=torch.contiguous_format)
+
+
+def _trace(model: nn.Module, batch: Batch) -> tuple[Any, list[_Call], Tensor]:
+    """The output, the layers' runs in order, and the last weighted layer's result."""
+    calls: list[_Call] = []
+    last_result = torch.empty(0)
+
+    def record(layer: nn.Module, inputs: tuple[Any, ...], result: Tensor) -> None:
+        nonlocal last_result
+        source = getattr(inputs[0], "grad_fn", None) if inputs else None
+        calls.append(_Call(layer, result.shape, source, result.grad_fn))
+        if isinstance(layer, _WEIGHTED):
+            # A copy, since an activation may follow in place.
+            last_result = result.detach().clone()
+
+    layers = [layer for layer in model.modules() if isinstance(layer, _WEIGHTED | _BatchNorm)]
+    hooks = [layer.register_forward_hook(record) for layer in layers]
+    try:
+        return batch.through(model.eval()), calls, last_result
+    finally:
+        for hook in hooks:
+            hook.remove()
+
+
+def _uses(output: Any) -> Counter[Any]:
+    """For each autograd node behind the output, how many others take its result."""
+    uses = Counter(leaf.grad_fn for leaf in tree_leaves(output) if isinstance(leaf, Tensor))
+    pending = list(filter(None, uses))
+    while pending:
+        for earlier, _ in pending.pop().next_functions:
+            uses[earlier] += 1
+            if earlier is not None and uses[earlier] == 1:
+                pending.append(earlier)
+    del uses[None]
+    return uses
+
+
+def _hidden_matrices(model: nn.Module, final: Any) -> list[nn.Parameter]:
+    tables = [m for m in model.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag)]
+    outer = {id(layer.weight) for layer in [*tables, final] if layer is not None}
+    hidden = {
+        id(parameter): parameter
+        for module in model.modules()
+        if isinstance(module, _MATRIX_OWNERS)
+        for parameter in module.parameters(recurse=False)
+        if parameter.requires_grad and parameter.ndim >= 2 and id(parameter) not in outer
+    }
+    return sorted(hidden.values(), key=matrix_shape)

@@ -1,0 +1,1 @@
+"""What may leave a device about its data, and in what form."""

@@ -1,1 +1,0 @@
-"""Models, data and gradients."""
