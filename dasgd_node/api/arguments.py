@@ -2,16 +2,15 @@
 
 import copy
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, TypedDict, get_args
+from typing import Any, get_args
 
 from torch import nn
 
 from dasgd_node.data.datasets import given_source
 from dasgd_node.data.seeds import seed_everything
 from dasgd_node.errors import InputError, blaming
-from dasgd_node.objective.losses import Measure
 from dasgd_node.objective.task import Given
 from dasgd_node.topology.data import DataName
 from dasgd_node.topology.fields import suggestion
@@ -23,35 +22,13 @@ from dasgd_node.topology.settings import Network, Training
 Section = Mapping[str, Any]
 ModelLike = nn.Module | str | Section
 TopologyLike = str | os.PathLike[str] | Section
+# A call's keywords: the topology's sections, the keys of `_SPREAD`, and `target`.
+Settings = Mapping[str, Any]
 
-
-class Settings(TypedDict, total=False):
-    """A topology's sections, `data.target`, and the keys of `training` and `network`."""
-
-    peers: Sequence[str | Section] | Mapping[str, str]
-    graph: str | Section
-    edges: Sequence[Section]
-    algorithm: str | Section
-    privacy: str
-    target: str
-    epochs: float
-    iterations: int
-    batch_size: int | str
-    seed: int
-    dtype: str
-    precision: str
-    l2: float
-    loss: str | Measure
-    metric: str | Measure
-    evaluate_every: int
-    start_timeout: float
-    peer_timeout: float
-    busy_timeout: float
-    rejoin_timeout: float
-    linger: float
-    quorum: int
-    checkpoint_every: float
-    certs: str | os.PathLike[str]
+# The sections whose keys are keywords of their own, as in `epochs=3`.
+_SPREAD = {"training": Training, "network": Network}
+# These may be functions, which reach a peer beside the topology and not in it.
+_FUNCTIONS = ("loss", "metric")
 
 
 def is_section(data: Any) -> bool:
@@ -68,8 +45,7 @@ def build_topology(
 ) -> Topology:
     """`common` is a `data` section for all peers. `own` has single peers' data, by id or place."""
     document, folder = _document(base)
-    for key, value in settings.items():
-        _apply(document, key, value)
+    _apply(document, settings)
     if "peers" not in document and not (own and all(isinstance(key, int) for key in own)):
         raise InputError("give `topology`, the path of a topology file, or `peers`")
     peers = document.get("peers") or [f"n{place}" for place in own]
@@ -103,7 +79,7 @@ def given_to(
         spec = topology.data_of(topology.peer(peer_id))
         seed_everything(topology.training.seed)
         source = given_source(data, spec.workers, spec.limit)
-    loss, metric = settings.get("loss"), settings.get("metric")
+    loss, metric = map(settings.get, _FUNCTIONS)
     with blaming("the model cannot be copied"):
         own = copy.deepcopy(model) if isinstance(model, nn.Module) else None
     return Given(
@@ -118,19 +94,38 @@ def _document(base: TopologyLike | None) -> tuple[dict[str, Any], Path]:
     return loaded.model_dump(mode="json", exclude_unset=True), loaded.folder
 
 
-def _apply(document: dict[str, Any], key: str, value: Any) -> None:
-    if key not in (known := Settings.__annotations__):
-        raise InputError(f"unknown setting '{key}'; {suggestion(key, known)}")
-    if value is None or callable(value) or key == "target":
-        return
-    if key == "peers" and isinstance(value, Mapping):
-        value = [{"id": peer, "address": address} for peer, address in value.items()]
-    if key in ("graph", "edges"):
-        document.pop("graph", None)
-        document.pop("edges", None)
-    sections = {"training": Training.model_fields, "network": Network.model_fields}
-    section = next((name for name, keys in sections.items() if key in keys), None)
-    (document.setdefault(section, {}) if section else document)[key] = _plain(value)
+def _apply(document: dict[str, Any], settings: Settings) -> None:
+    """Whole sections go first, so that single keys override them in any order."""
+    homes = {key: name for name, section in _SPREAD.items() for key in section.model_fields}
+    known = [*Topology.model_fields, *homes, "target"]
+    for key, value in sorted(settings.items(), key=lambda pair: pair[0] in homes):
+        if key not in known:
+            raise InputError(f"unknown setting '{key}'; {suggestion(key, known)}")
+        if value is None or key == "target" or (key in _FUNCTIONS and callable(value)):
+            continue
+        if key in homes:
+            _update(document, homes[key], {key: value})
+        elif key in _SPREAD:
+            _update(document, key, value)
+        elif key == "data":
+            if not is_section(value):
+                raise InputError("`data` must be a `data` section; give the samples as `datasets`")
+            document[key] = _data_section(value, settings)
+        elif key == "peers" and isinstance(value, Mapping):
+            document[key] = [{"id": peer, "address": address} for peer, address in value.items()]
+        else:
+            if key in ("graph", "edges"):
+                document.pop("graph", None)
+                document.pop("edges", None)
+            document[key] = _plain(value)
+
+
+def _update(document: dict[str, Any], section: str, keys: Any) -> None:
+    """The section's other keys stay."""
+    before = document.get(section) or {}
+    if not (isinstance(before, Mapping) and isinstance(keys, Mapping)):
+        raise InputError(f"`{section}` must be a dict of keys and their values")
+    document[section] = {**before, **_plain(keys)}
 
 
 def _data_section(entry: Any, settings: Settings) -> dict[str, Any]:

@@ -7,14 +7,13 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any, Unpack
+from typing import Any
 
 import torch
 from torch import nn
 
 from dasgd_node.api.arguments import (
     ModelLike,
-    Settings,
     TopologyLike,
     build_topology,
     given_to,
@@ -38,14 +37,15 @@ def join(
     out: Location | None = None,
     on_metrics: Callback | None = None,
     on_finish: Callback | None = None,
-    **settings: Unpack[Settings],
+    **settings: Any,
 ) -> nn.Module:
     """Take part in a network as the peer `id`, and return the model that all peers trained.
 
     `model` is an nn.Module, which is copied, or a `model` section. `data` is a Dataset, a
     DataLoader, (inputs, targets), (train, test), a path or a `data` section. Either may be left
     to the topology. With `out`, the run is kept in `out/id`, and the same call resumes it.
-    `on_metrics` is handed each iteration's row, and `on_finish` the summary.
+    `on_metrics` is handed each iteration's row, and `on_finish` the summary. `settings` are the
+    topology's sections, the keys of its `training` and `network`, and `target`.
     """
     with _run_folder(out) as (folder, stack):
         from dasgd_node.node.life import Setup
@@ -75,7 +75,7 @@ def simulate(
     out: Location | None = None,
     on_metrics: Callback | None = None,
     on_finish: Callback | None = None,
-    **settings: Unpack[Settings],
+    **settings: Any,
 ) -> nn.Module:
     """Emulate every peer in this process, and return the model that they trained.
 

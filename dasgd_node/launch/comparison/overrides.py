@@ -3,23 +3,20 @@
 import copy
 import re
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, get_args, get_origin
 
 from dasgd_node.errors import InputError
-from dasgd_node.topology.data import Data
 from dasgd_node.topology.fields import Section
-from dasgd_node.topology.model import Model
-from dasgd_node.topology.schema import Graph, Topology
-from dasgd_node.topology.settings import Algorithm, Network, Training
+from dasgd_node.topology.schema import Topology
 
 METHOD, SEED = "algorithm.name", "training.seed"
+# The topology's keys that hold one section, and not a list of them.
 _SECTIONS: dict[str, type[Section]] = {
-    "algorithm": Algorithm,
-    "training": Training,
-    "network": Network,
-    "model": Model,
-    "data": Data,
-    "graph": Graph,
+    name: kind
+    for name, field in Topology.model_fields.items()
+    if get_origin(field.annotation) is not list
+    for kind in get_args(field.annotation) or [field.annotation]
+    if isinstance(kind, type) and issubclass(kind, Section)
 }
 # Of each pair a topology has only one, so setting either takes the other's place.
 _RIVALS = (("graph", "edges"), ("name", "factory"))
