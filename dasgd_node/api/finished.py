@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import nn
 
-from dasgd_node.api.manners import as_a_guest
+from dasgd_node.api.isolation import isolated_from_caller
 from dasgd_node.errors import InputError
 from dasgd_node.models.prediction import Predictor
 from dasgd_node.node.folder import MODEL
@@ -29,7 +29,7 @@ def load_model(run: Location, *, model: nn.Module | None = None) -> nn.Module:
 
     `model` is needed only if the run was given a module from Python. It is copied, not changed.
     """
-    with as_a_guest():
+    with isolated_from_caller():
         return Predictor(weights_of(run), model).model
 
 
@@ -43,7 +43,7 @@ def predict(
     """
     from dasgd_node.data.new_inputs import new_inputs
 
-    with as_a_guest():
+    with isolated_from_caller():
         predictor = Predictor(weights_of(run), model)
         examples = new_inputs(predictor.card, inputs, decimal).examples
         return [prediction for prediction, _ in predictor.answers(examples)]

@@ -20,7 +20,7 @@ from dasgd_node.api.arguments import (
     is_section,
 )
 from dasgd_node.api.finished import Location, load_model
-from dasgd_node.api.manners import as_a_guest
+from dasgd_node.api.isolation import isolated_from_caller
 from dasgd_node.errors import InputError
 from dasgd_node.node.folder import SUMMARY
 from dasgd_node.objective.task import Given
@@ -104,7 +104,7 @@ def simulate(
 
 @contextmanager
 def _run_folder(out: Location | None) -> Iterator[tuple[Path, ExitStack]]:
-    with as_a_guest(), ExitStack() as stack:
+    with isolated_from_caller(), ExitStack() as stack:
         folder = out or stack.enter_context(tempfile.TemporaryDirectory(prefix="dasgd-"))
         yield Path(folder).expanduser(), stack
 

@@ -1,14 +1,20 @@
-"""The projects that `dasgd init` writes."""
+"""The projects that `dasgd init` writes. Their made-up sites differ, as real ones do."""
 
+import csv
+import io
+import random
 from importlib.resources import files
 from pathlib import Path
 
-from dasgd_node.api.starter import made_up
+import numpy as np
+from PIL import Image, ImageDraw
+
 from dasgd_node.errors import InputError
 from dasgd_node.node.folder import storing
 
 NEW_INPUTS = {"csv": "data/new.csv", "images": "data/new", "python": "data/new.npy"}
-_DATA = {"csv": made_up.tables, "images": made_up.pictures, "python": made_up.points}
+_SOILS = {"clay": -0.6, "loam": 0.5, "sand": 0.0, "peat": 1.0}
+_SHAPES = ("circle", "square", "triangle")
 
 
 def write_project(folder: Path, kind: str) -> list[str]:
@@ -18,7 +24,10 @@ def write_project(folder: Path, kind: str) -> list[str]:
     content = {"topology.yaml": topology + templates.joinpath("common.yaml").read_bytes()}
     if kind == "python":
         content["task.py"] = templates.joinpath("task.py").read_bytes()
-    content |= {f"data/{name}": data for name, data in _DATA[kind]().items()}
+    content |= {
+        f"data/{name}": data
+        for name, data in {"csv": _tables, "images": _pictures, "python": _points}[kind]().items()
+    }
     # Made-up images must not be mixed into a folder of real ones either.
     for name in dict.fromkeys(Path(*Path(name).parts[:2]) for name in content):
         if (folder / name).exists():
@@ -30,3 +39,65 @@ def write_project(folder: Path, kind: str) -> list[str]:
             (folder / path).parent.mkdir(parents=True, exist_ok=True)
             (folder / path).write_bytes(data)
     return list(dict.fromkeys(Path(path).parts[0] for path in content))
+
+
+def _tables() -> dict[str, bytes]:
+    """Fields and their harvests. Each site has its own column order and soils."""
+    draw = random.Random(0)
+    sites = {
+        "north": (2000, ["clay", "loam"]),
+        "south": (1200, ["sand", "loam"]),
+        "east": (800, ["peat", "clay", "sand"]),
+        "new": (5, list(_SOILS)),
+    }
+    made = {}
+    for site, (count, soils) in sites.items():
+        rows = [_field(draw, soils) for _ in range(count)]
+        names = [name for name in rows[0] if site != "new" or name != "harvest"]
+        writer = csv.DictWriter(
+            text := io.StringIO(),
+            names[::-1] if site == "south" else names,
+            extrasaction="ignore",
+            lineterminator="\n",
+        )
+        writer.writeheader()
+        writer.writerows(rows)
+        made[f"{site}.csv"] = text.getvalue().encode()
+    return made
+
+
+def _field(draw: random.Random, soils: list[str]) -> dict[str, object]:
+    rain, warmth, soil = draw.gauss(0, 1), draw.gauss(0, 1), draw.choice(soils)
+    growth = rain - 0.5 * warmth**2 + _SOILS[soil] + draw.gauss(0, 0.1)
+    return {
+        "rain_mm": round(600 + 150 * rain),
+        "temperature": round(16 + 3 * warmth, 1) if draw.random() > 0.03 else "",
+        "soil": soil,
+        "harvest": "poor" if growth < -0.8 else "fair" if growth < 0.5 else "good",
+    }
+
+
+def _pictures() -> dict[str, bytes]:
+    """Drawn shapes. Two of the three sites lack one."""
+    draw = random.Random(0)
+    sites = {"north": _SHAPES, "south": _SHAPES[:2], "east": _SHAPES[1:]}
+    made = {f"new/{shape}.png": _drawing(draw, shape) for shape in _SHAPES}
+    for site, shapes in sites.items():
+        made |= {f"{site}/{s}/{n}.png": _drawing(draw, s) for s in shapes for n in range(80)}
+    return made
+
+
+def _drawing(draw: random.Random, shape: str) -> bytes:
+    ground, ink = (tuple(draw.randint(low, low + 100) for _ in "rgb") for low in (0, 155))
+    image = Image.new("RGB", (24, 24), ground)
+    circle = draw.randint(9, 15), draw.randint(9, 15), draw.randint(6, 9)
+    corners = {"circle": 24, "square": 4, "triangle": 3}[shape]
+    ImageDraw.Draw(image).regular_polygon(circle, corners, draw.randint(-15, 15), fill=ink)
+    image.save(content := io.BytesIO(), "PNG")
+    return content.getvalue()
+
+
+def _points() -> dict[str, bytes]:
+    """Points to classify with the model of task.py."""
+    np.save(content := io.BytesIO(), np.array([[0, 0], [0.2, -0.3], [2, 1]], np.float32))
+    return {"new.npy": content.getvalue()}

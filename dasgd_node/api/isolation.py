@@ -1,4 +1,4 @@
-"""What a call owes the program around it."""
+"""Keeps a call from changing the state of the program that makes it."""
 
 import logging
 import os
@@ -12,7 +12,7 @@ import torch
 
 
 @contextmanager
-def as_a_guest() -> Iterator[None]:
+def isolated_from_caller() -> Iterator[None]:
     """Leave the caller's random generators and thread count as they were, and show the log."""
     # gRPC reads this when it is imported. It would log every failed dial, which nodes report.
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
