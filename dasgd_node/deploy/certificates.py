@@ -1,6 +1,7 @@
 """A folder of certificates and keys. No key in it is ever overwritten or deleted."""
 
 import getpass
+import os
 import sys
 from collections.abc import Iterable
 from functools import cached_property
@@ -9,9 +10,9 @@ from pathlib import Path
 from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric.types import PrivateKeyTypes
+from cryptography.hazmat.primitives.serialization import Encoding
 
 from dasgd_node.deploy.authority import Authority, PrivateKey, name_of, new_key
-from dasgd_node.deploy.files import read_chain, write_chain, write_private
 from dasgd_node.errors import InputError
 from dasgd_node.node.folder import replace_file
 from dasgd_node.transport.tls import OPERATOR, fault, reading_pem
@@ -146,3 +147,21 @@ def _read_key(path: Path) -> PrivateKeyTypes:
 def _write_key(path: Path, key: PrivateKey) -> None:
     form = serialization.PrivateFormat.PKCS8
     write_private(path, key.private_bytes(PEM, form, serialization.NoEncryption()))
+
+
+def write_private(path: Path, content: bytes) -> None:
+    """Make a file that only its owner can ever have read. An existing one is an error."""
+    with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
+        file.write(content)
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def read_chain(path: Path) -> list[x509.Certificate]:
+    """The certificates in a PEM file. Any key beside them is left behind."""
+    with reading_pem(path, "a certificate") as content:
+        return x509.load_pem_x509_certificates(content)
+
+
+def write_chain(path: Path, chain: list[x509.Certificate]) -> None:
+    replace_file(path, b"".join(item.public_bytes(Encoding.PEM) for item in chain))

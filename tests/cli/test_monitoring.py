@@ -6,8 +6,7 @@ import socket
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
-from dasgd_node.deploy.health import health_page
-from dasgd_node.deploy.serving import serving
+from dasgd_node.deploy.monitoring import health_page, serving
 from tests.deploy.running import ENDLESS, prepared, running
 from tests.harness import dasgd, eventually, free_ports, metrics, ring
 

@@ -39,9 +39,7 @@ def run(arguments: Namespace) -> None:
         start_json_logging(arguments.id)
 
     from dasgd_node.cli.progress import print_outcome
-    from dasgd_node.deploy.health import health_page
-    from dasgd_node.deploy.metrics import metrics_page
-    from dasgd_node.deploy.serving import serving
+    from dasgd_node.deploy.monitoring import health_page, metrics_page, serving
     from dasgd_node.node.folder import MODEL, SUMMARY
     from dasgd_node.topology.reading import load_topology
     from dasgd_node.transport.node_pb2 import StatusReply

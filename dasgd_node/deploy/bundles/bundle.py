@@ -5,6 +5,9 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
+from typing import Any
+
+import yaml
 
 from dasgd_node.topology.peers import Peer
 
@@ -92,3 +95,20 @@ def service_name(peer_id: str) -> str:
     if re.fullmatch(r"[a-z0-9-]*[a-z0-9]", name):
         return name
     return f"{name.replace('_', '-')}-{hashlib.sha256(name.encode()).hexdigest()[:6]}"
+
+
+class _Dumper(yaml.SafeDumper):
+    def ignore_aliases(self, _: Any) -> bool:
+        return True
+
+
+# Kubernetes and Compose take `y` for true and `1e3` for a number. Knowing that, PyYAML quotes them.
+_Dumper.add_implicit_resolver("tag:yaml.org,2002:bool", re.compile(r"[yYnN]$"), "yYnN")
+_Dumper.add_implicit_resolver(
+    "tag:yaml.org,2002:float", re.compile(r"[-+]?[\d._]+[eE][-+]?\d+$|0o\d+$"), "-+.0123456789"
+)
+
+
+def as_yaml(*documents: Any) -> str:
+    """YAML that means the same to every reader."""
+    return yaml.dump_all(documents, Dumper=_Dumper, sort_keys=False, width=100)

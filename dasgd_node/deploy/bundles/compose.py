@@ -2,9 +2,16 @@
 
 from typing import Any
 
-from dasgd_node.deploy.bundles.bundle import CERTS, CONTAINER_USER, RUNS, STOP_SECONDS, TASK, Bundle
-from dasgd_node.deploy.bundles.documents import as_yaml
-from dasgd_node.deploy.health import ALIVE
+from dasgd_node.deploy.bundles.bundle import (
+    CERTS,
+    CONTAINER_USER,
+    RUNS,
+    STOP_SECONDS,
+    TASK,
+    Bundle,
+    as_yaml,
+)
+from dasgd_node.deploy.monitoring import ALIVE
 
 # Docker cannot tell exit codes apart, so a count bounds the restarts that mend nothing.
 RESTARTS = 20

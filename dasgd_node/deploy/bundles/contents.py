@@ -1,17 +1,17 @@
 """Which of the user's files go to which device."""
 
+import ast
 import hashlib
 import os
 import shutil
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 from dasgd_node.deploy.bundles.bundle import RUNS, TASK
-from dasgd_node.deploy.bundles.modules import local_modules, module_of
-from dasgd_node.errors import InputError
+from dasgd_node.errors import InputError, blaming
 from dasgd_node.topology.data import FILE_KINDS, Data
 from dasgd_node.topology.peers import Peer
 from dasgd_node.topology.schema import Topology
@@ -87,8 +87,8 @@ class Contents:
         topology, training = self._topology, self._topology.training
         named = topology.model.factory, topology.data_of(peer).factory, training.loss
         files: set[Path] = set()
-        for module in {module_of(r) for r in (*named, training.metric) if r and ":" in r}:
-            files |= (found := local_modules([module], topology.folder))
+        for module in {_module_of(r) for r in (*named, training.metric) if r and ":" in r}:
+            files |= (found := _local_modules([module], topology.folder))
             if not found:
                 packed.notes.append(
                     f"{module} is not beside the topology; install it on the device"
@@ -177,3 +177,37 @@ def _present(topology: Topology, typed: str) -> bool:
 
 def _holds_a_key(file: Path) -> bool:
     return file.stat().st_size < _LARGEST_KEY_FILE and b"PRIVATE KEY-----" in file.read_bytes()
+
+
+def _module_of(reference: str) -> str:
+    """The module in `module:function`."""
+    return reference.partition(":")[0].removesuffix(".py")
+
+
+def _local_modules(names: Iterable[str], folder: Path) -> set[Path]:
+    """The files in `folder` that importing `names` loads, with those that they import in turn.
+
+    They are found by reading them, and never by running them.
+    """
+    found: set[Path] = set()
+    pending = list(names)
+    while pending:
+        parts = [part for part in pending.pop().split(".") if part]
+        for depth in range(1, len(parts) + 1):
+            stem = folder.joinpath(*parts[:depth])
+            for file in (stem / "__init__.py", stem.with_name(f"{stem.name}.py")):
+                if file not in found and file.is_file() and file.is_relative_to(folder):
+                    found.add(file)
+                    pending += _imports(file, file.parent.relative_to(folder).parts)
+    return found
+
+
+def _imports(file: Path, package: tuple[str, ...]) -> Iterator[str]:
+    with blaming(f"cannot read {file}"):
+        tree = ast.parse(file.read_bytes(), file.name)
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            above = package[: len(package) + 1 - node.level] if node.level else ()
+            yield from (".".join([*above, node.module or "", item.name]) for item in node.names)

@@ -12,9 +12,9 @@ from dasgd_node.deploy.bundles.bundle import (
     STOP_SECONDS,
     TASK,
     Bundle,
+    as_yaml,
 )
-from dasgd_node.deploy.bundles.documents import as_yaml
-from dasgd_node.deploy.health import ALIVE, READY
+from dasgd_node.deploy.monitoring import ALIVE, READY
 from dasgd_node.errors import InputError
 from dasgd_node.topology.peers import ip_of, split_address
 

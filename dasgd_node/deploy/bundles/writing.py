@@ -8,21 +8,29 @@ from pathlib import Path
 from typing import Any
 
 from dasgd_node.deploy.bundles import compose, kubernetes, systemd
-from dasgd_node.deploy.bundles.addresses import place_peers
-from dasgd_node.deploy.bundles.bundle import CERTS, RUNS, TASK, TOPOLOGY, Bundle, Options
+from dasgd_node.deploy.bundles.bundle import (
+    CERTS,
+    RUNS,
+    TASK,
+    TOPOLOGY,
+    Bundle,
+    Options,
+    as_yaml,
+    service_name,
+)
 from dasgd_node.deploy.bundles.contents import MARKER, Contents
-from dasgd_node.deploy.bundles.documents import as_yaml
-from dasgd_node.deploy.files import read_chain, write_chain, write_private
+from dasgd_node.deploy.certificates import read_chain, write_chain, write_private
 from dasgd_node.errors import InputError
 from dasgd_node.node.folder import storing
 from dasgd_node.topology.model import GIVEN
-from dasgd_node.topology.peers import Peer
+from dasgd_node.topology.peers import Peer, is_loopback, split_address
 from dasgd_node.topology.schema import Topology
 from dasgd_node.transport.tls import Identity, fault
 
 KINDS = {"systemd": systemd, "compose": compose, "kubernetes": kubernetes}
 # Beside the bundles: the topology with the addresses that they use, for `status` and `stop`.
 OPERATOR_TOPOLOGY = "operator.yaml"
+FIRST_PORT = 50051
 
 
 def write_bundles(topology: Topology, kind: str, out: Path, options: Options) -> list[str]:
@@ -50,7 +58,7 @@ def write_bundles(topology: Topology, kind: str, out: Path, options: Options) ->
 def _fill(out: Path, topology: Topology, kind: str, options: Options) -> Iterator[str]:
     common = topology.model_dump(mode="json", exclude_unset=True)
     certs = topology.resolve(topology.network.certs)
-    if note := place_peers(common["peers"], in_pods=kind == "kubernetes"):
+    if note := _place_peers(common["peers"], in_pods=kind == "kubernetes"):
         (out / OPERATOR_TOPOLOGY).write_text(as_yaml(_with_certs(common, str(certs))))
         yield f"{note} Give `dasgd status` and `stop` the {OPERATOR_TOPOLOGY} beside the bundles."
     contents = Contents(topology, options.include)
@@ -101,3 +109,36 @@ def _readme(bundle: Bundle, notes: list[str], steps: dict[str, list[str]]) -> st
     parts += [f"Note: {note}." for note in notes]
     parts += ["\n    ".join([f"{title}:", *commands]) for title, commands in steps.items()]
     return "\n\n".join(parts) + "\n"
+
+
+def _place_peers(entries: list[dict[str, Any]], in_pods: bool) -> str | None:
+    """Complete `entries`, the peers as plain data. Returns a note if addresses were made up.
+
+    Without addresses of their own, peers share one place.
+    """
+    listening = [entry for entry in entries if entry.get("listen", True)]
+    lacking = [entry for entry in listening if "address" not in entry]
+    local = [e for e in listening if "address" in e and is_loopback(e["address"])]
+    unplaced = lacking + local if in_pods else lacking
+    if unplaced and len(lacking) + len(local) < len(listening):
+        raise InputError(
+            f"{unplaced[0]['id']} needs an `address` that other devices can dial, "
+            "or `listen: false` if it only dials out"
+        )
+    if in_pods:
+        for entry in entries:
+            if bind := entry.pop("bind", None):
+                entry["bind"] = f"[::]:{split_address(bind)[1]}"
+            if entry.get("device", "").startswith("cuda"):
+                # A pod sees only the GPU that it was given.
+                entry["device"] = "cuda"
+    taken = {split_address(entry["address"])[1] for entry in local}
+    ports = (port for port in range(FIRST_PORT, 2**16) if port not in taken)
+    for entry in unplaced:
+        entry.pop("bind", None)
+        in_cluster = f"{service_name(entry['id'])}:{FIRST_PORT}"
+        entry["address"] = in_cluster if in_pods else f"127.0.0.1:{next(ports)}"
+    if not unplaced:
+        return None
+    place = "in one Kubernetes namespace" if in_pods else "on one machine"
+    return f"No peer has an address that another device could dial, so all must run {place}."

@@ -8,7 +8,7 @@ from collections.abc import Generator
 
 import torch
 
-from dasgd_node.deploy.preflight.findings import Finding
+from dasgd_node.deploy.preflight import Finding
 from dasgd_node.errors import DasgdError, InputError
 from dasgd_node.objective.task import Given, Task
 from dasgd_node.privacy.gate import Alone
