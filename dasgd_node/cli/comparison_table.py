@@ -10,8 +10,7 @@ from rich.text import Text
 
 from dasgd_node.cli.progress import size
 from dasgd_node.cli.text import printable
-from dasgd_node.launch.comparison.interval import mean_and_margin
-from dasgd_node.launch.comparison.results import Result
+from dasgd_node.launch.comparison.results import Result, mean_and_margin
 
 Style = Callable[[float], str]
 # By key, the heading, and how the mean and the margin are written.

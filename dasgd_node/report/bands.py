@@ -6,7 +6,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.collections import PolyCollection
 
-from dasgd_node.launch.comparison.interval import mean_and_margin
+from dasgd_node.launch.comparison.results import mean_and_margin
 from dasgd_node.report.files import LARGEST, Array
 from dasgd_node.report.runs import Run
 from dasgd_node.report.style import COLOURS, label_axis, plain, use_log

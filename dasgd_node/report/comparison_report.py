@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from dasgd_node.launch.comparison.interval import mean_and_margin
+from dasgd_node.launch.comparison.results import mean_and_margin
 from dasgd_node.report import style
 from dasgd_node.report.bands import draw_bands
 from dasgd_node.report.comparison import Case

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import numpy as np
 
-from dasgd_node.launch.comparison.interval import mean_and_margin
+from dasgd_node.launch.comparison.results import mean_and_margin
 from dasgd_node.report.runs import Run
 from scripts.paper.figures import IMAGE_SETS, METHODS
 from scripts.paper.outcomes import Outcome, Outcomes, series

@@ -22,9 +22,8 @@ from dasgd_node.cli.lists import keys_and_values, whole_numbers
 from dasgd_node.errors import InputError, Interrupted, StorageError
 from dasgd_node.launch.comparison.cases import Case, grid, validated
 from dasgd_node.launch.comparison.folders import folder_name, holding
-from dasgd_node.launch.comparison.interval import mean_and_margin
 from dasgd_node.launch.comparison.listing import Listing
-from dasgd_node.launch.comparison.results import Result
+from dasgd_node.launch.comparison.results import Result, mean_and_margin
 from dasgd_node.launch.comparison.running import compare
 from dasgd_node.topology.methods import OUTLINES
 from dasgd_node.topology.reading import parse_topology

@@ -52,8 +52,7 @@ def run(arguments: Namespace) -> None:
     from dasgd_node.cli.comparison_table import print_comparison
     from dasgd_node.cli.progress import showing_progress
     from dasgd_node.cli.signals import leave_on_signals
-    from dasgd_node.launch.comparison.cases import grid
-    from dasgd_node.launch.comparison.overrides import METHOD
+    from dasgd_node.launch.comparison.cases import METHOD, grid
     from dasgd_node.launch.comparison.results import TABLE
     from dasgd_node.launch.comparison.running import SEEDS, compare
     from dasgd_node.topology.reading import load_topology

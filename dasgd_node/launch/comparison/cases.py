@@ -1,16 +1,17 @@
-"""What is compared: cases, each a topology with some keys changed."""
+"""What is compared: cases, each a topology with dotted keys such as algorithm.beta changed."""
 
+import copy
 import itertools
 import json
 import math
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, get_args, get_origin
 
 from dasgd_node.errors import InputError
 from dasgd_node.launch.comparison.listing import MAX_RUNS
-from dasgd_node.launch.comparison.overrides import METHOD, SEED, flattened, full_key, overridden
+from dasgd_node.topology.fields import Section
 from dasgd_node.topology.methods import METHODS, method_name
 from dasgd_node.topology.reading import parse_topology
 from dasgd_node.topology.schema import Topology
@@ -21,6 +22,17 @@ _INCIDENTAL = re.compile(
     r"training\.seed|network\.(\w+_timeout|linger|checkpoint_every|certs)"
     r"|peers\.\d+\.(address|bind)"
 )
+METHOD, SEED = "algorithm.name", "training.seed"
+# The topology's keys that hold one section, and not a list of them.
+_SECTIONS: dict[str, type[Section]] = {
+    name: kind
+    for name, field in Topology.model_fields.items()
+    if get_origin(field.annotation) is not list
+    for kind in get_args(field.annotation) or [field.annotation]
+    if isinstance(kind, type) and issubclass(kind, Section)
+}
+# Of each pair a topology has only one, so setting either takes the other's place.
+_RIVALS = (("graph", "edges"), ("name", "factory"))
 
 
 @dataclass(frozen=True)
@@ -42,7 +54,7 @@ class Variant:
     dropped: list[str]
 
     def seeded(self, seed: int) -> Topology:
-        document = overridden(self.topology, {SEED: seed})
+        document = _overridden(self.topology, {SEED: seed})
         return parse_topology(document, self.topology.folder, "seeds")
 
     def identity(self, defaults: bool = True) -> dict[str, str]:
@@ -52,7 +64,7 @@ class Variant:
         )
         return {
             key: json.dumps(value, ensure_ascii=False)
-            for key, value in flattened(dump).items()
+            for key, value in _flattened(dump).items()
             if key in self.settings or not _INCIDENTAL.fullmatch(key)
         }
 
@@ -65,7 +77,7 @@ def validated(topology: Topology, case: Case) -> Variant:
         method = _method(settings.get(METHOD, topology.algorithm.name))
         given = (f"algorithm.{key}" for key in sorted(topology.algorithm.model_fields_set))
         dropped = [key for key in given if _unused(method, key)]
-        document = overridden(topology, dict.fromkeys(dropped) | settings)
+        document = _overridden(topology, dict.fromkeys(dropped) | settings)
     except InputError as error:
         raise InputError(f"{name}: {error}") from None
     changed = parse_topology(document, topology.folder, name)
@@ -74,7 +86,7 @@ def validated(topology: Topology, case: Case) -> Variant:
             f"{name}: `{changed.algorithm.name}` would never stop, since it does not settle "
             "here; set training.epochs or training.iterations"
         )
-    typed = flattened(changed.model_dump(mode="json"))
+    typed = _flattened(changed.model_dump(mode="json"))
     settings = {key: typed.get(key, value) for key, value in settings.items()}
     return Variant(case.label, settings, changed, dropped)
 
@@ -118,7 +130,7 @@ def refuse_too_many(runs: int) -> None:
 def _with_full_keys(pairs: Sequence[tuple[str, Any]]) -> dict[str, Any]:
     settings = {}
     for typed, value in pairs:
-        if (key := full_key(typed, value)) in settings:
+        if (key := _full_key(typed, value)) in settings:
             raise InputError(f"{key} is given twice; give all of its values in one place")
         settings[key] = value
     return settings
@@ -142,3 +154,60 @@ def _plain(value: Any) -> str:
     if isinstance(value, list):
         return f"[{', '.join(map(_plain, value))}]"
     return "null" if value is None else str(value)
+
+
+def _full_key(typed: str, value: Any) -> str:
+    """`Peers[0].Device` is peers.0.device, `beta` is algorithm.beta, and `model` is model.name."""
+    key = ".".join(re.findall(r"[^\s.\[\]]+", typed.lower().replace("-", "_")))
+    homes = [name for name, section in _SECTIONS.items() if key in section.model_fields]
+    if key in ("seed", SEED):
+        raise InputError(f"{SEED} is set by the comparison's seeds; give the values there")
+    if not key or len(homes) > 1:
+        mend = " or ".join(f"{home}.{key}" for home in homes) or "one like algorithm.beta"
+        raise InputError(f"'{typed}' does not name one key; write {mend}")
+    if key in _SECTIONS and "name" in _SECTIONS[key].model_fields and not isinstance(value, dict):
+        return f"{key}.name"
+    return f"{homes[0]}.{key}" if homes else key
+
+
+def _overridden(topology: Topology, settings: Mapping[str, Any]) -> dict[str, Any]:
+    """The topology as plain data, with the full keys of `settings` set. None unsets a key."""
+    document = topology.model_dump(mode="json", exclude_unset=True)
+    for key, value in settings.items():
+        _set(document, key.split("."), value, key)
+    return document
+
+
+def _flattened(value: Any, key: str = "") -> dict[str, Any]:
+    """Plain data by dotted key. A list of words or numbers stays one value."""
+    if isinstance(value, list) and any(isinstance(item, dict) for item in value):
+        value = dict(enumerate(value))
+    if not isinstance(value, dict):
+        return {key: value}
+    flat: dict[str, Any] = {}
+    for name, inner in value.items():
+        flat |= _flattened(inner, f"{key}.{name}".removeprefix("."))
+    return flat
+
+
+def _set(holder: Any, path: list[str], value: Any, key: str) -> None:
+    step, rest = path[0], path[1:]
+    place: int | str = step
+    if isinstance(holder, list):
+        if step not in map(str, range(len(holder))):
+            raise InputError(f"{key}: '{step}' must be a position from 0 to {len(holder) - 1}")
+        place = int(step)
+    elif not isinstance(holder, dict):
+        raise InputError(f"{key}: '{step}' follows a key that holds a single value")
+    elif value is not None:
+        for pair in _RIVALS:
+            if step in pair:
+                holder.pop(pair[1 - pair.index(step)], None)
+        if rest and holder.get(step) is None:
+            holder[step] = {}
+    elif step not in holder:
+        return
+    if rest:
+        _set(holder[place], rest, value, key)
+    else:
+        holder[place] = copy.deepcopy(value)

@@ -1,4 +1,4 @@
-"""What each run's folder says of it, and comparison.csv."""
+"""A comparison's results: each run's figures, their means over seeds, and comparison.csv."""
 
 import csv
 import io
@@ -7,7 +7,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
+import numpy as np
+from numpy.typing import ArrayLike
 from pydantic import BaseModel, ValidationError
+from scipy.special import stdtrit
 
 from dasgd_node.errors import StorageError
 from dasgd_node.launch.comparison.cases import Variant
@@ -92,3 +95,19 @@ def _read(path: Path) -> _NodeSummary:
         raise StorageError(
             f"{path} is damaged; delete its run's folder to repeat the run"
         ) from None
+
+
+def mean_and_margin(samples: ArrayLike) -> tuple[Any, Any]:
+    """The 95% confidence interval by Student's t is mean ± margin.
+
+    Axis 0 runs over the seeds, so whole curves work too.
+    Samples that are None or not finite are left out. The margin of fewer than two is NaN, and so
+    is the mean of none.
+    """
+    values = np.asarray(samples, dtype=float)
+    known = np.isfinite(values)
+    count = known.sum(axis=0)
+    with np.errstate(all="ignore"):
+        mean = values.sum(axis=0, where=known) / count
+        variance = np.square(values - mean).sum(axis=0, where=known) / (count - 1)
+        return mean, stdtrit(count - 1, 0.975) * np.sqrt(variance / count)

@@ -11,7 +11,6 @@ from dasgd_node.errors import DasgdError, DivergedError, InputError, Interrupted
 from dasgd_node.launch.comparison.cases import Case, Variant, refuse_too_many, validated
 from dasgd_node.launch.comparison.folders import finished_runs, holding, place
 from dasgd_node.launch.comparison.listing import ListedCase, ListedRun, Listing
-from dasgd_node.launch.comparison.loading import try_loading
 from dasgd_node.launch.comparison.results import Result, read_result, write_table
 from dasgd_node.launch.outcome import write_summary
 from dasgd_node.launch.processes import Watch, launch
@@ -52,7 +51,7 @@ def compare(
                 due.setdefault(run.folder, run)
         if kept := len({run.folder for run in results}) - len(due):
             log.info("%s has %d of the %d runs already", out, kept, kept + len(due))
-        try_loading([run.case for run in due.values()], leaving)
+        _try_loading([run.case for run in due.values()], leaving)
         for number, run in enumerate(due.values(), 1):
             if leaving.is_set():
                 raise Interrupted("interrupted; the same command resumes")
@@ -129,3 +128,31 @@ def _run(run: Result, over_grpc: bool, leaving: threading.Event, watch: Watch | 
         simulate(
             [Setup(topology, peer, run.folder, local_index=i) for i, peer in ids], leave, attend
         )
+
+
+def _try_loading(cases: Sequence[Variant], leaving: threading.Event) -> None:
+    """Load what only later cases need, so that a wrong path fails now and not hours later.
+
+    Each model, data, device and loss is tried once. The first case is about to try its own.
+    """
+    tried: set[str] = set()
+    for case in cases:
+        topology, training = case.topology, case.topology.training
+        for peer in topology.peers:
+            own = topology.data_of(peer), peer.device
+            needs = repr((topology.model, training.loss, training.metric, *own))
+            if not (needs in tried or case is cases[0] or leaving.is_set()):
+                try:
+                    _load(topology, peer.id)
+                except InputError as error:
+                    raise InputError(f"case '{case.label}': {peer.id}: {error}") from None
+            tried.add(needs)
+
+
+def _load(topology: Topology, peer_id: str) -> None:
+    from dasgd_node.objective.losses import measures
+    from dasgd_node.objective.task import Given, Task
+
+    Task(topology, peer_id, Given(), local_index=0)
+    # A loss that is left out is a built-in one, and any of them stands for it here.
+    measures(topology.training.loss or "mse", topology.training.metric, topology.folder)
