@@ -8,9 +8,8 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from dasgd_node.cli.progress import size
-from dasgd_node.cli.text import printable
 from dasgd_node.launch.comparison.results import Result, mean_and_margin
+from dasgd_node.report.wording import printable, size
 
 Style = Callable[[float], str]
 # By key, the heading, and how the mean and the margin are written.

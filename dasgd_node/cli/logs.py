@@ -5,7 +5,7 @@ import json
 import logging
 import sys
 
-from dasgd_node.cli.text import printable
+from dasgd_node.report.wording import printable
 
 
 class _Plain(logging.Handler):

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from dasgd_node.cli.values import between
+from dasgd_node.cli.arguments import between
 from dasgd_node.errors import InputError, NetworkError
 
 if TYPE_CHECKING:

@@ -1,5 +1,6 @@
-"""Progress on standard output: a live table on a terminal, plain lines when piped."""
+"""The nodes' progress as lines, tables or JSON data. All text in a status comes from a peer."""
 
+import math
 import sys
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -7,18 +8,22 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from rich.console import Group
 from rich.live import Live
 from rich.progress_bar import ProgressBar
 from rich.table import Table
+from rich.text import Text
 
-from dasgd_node.report.wording import ENDINGS, score, size
+from dasgd_node.report.wording import ENDINGS, printable, score, size
 from dasgd_node.transport import node_pb2 as pb
 
 LINE_SECONDS = 5.0
 MAX_ROWS = 20
+# By peer, its status or why there is none.
+Replies = Mapping[str, pb.StatusReply | str]
 
 
-def cells(status: pb.StatusReply) -> dict[str, str]:
+def _cells(status: pb.StatusReply) -> dict[str, str]:
     """One node's figures as text, by heading."""
     last = f"/{status.last_iteration}" if status.HasField("last_iteration") else ""
     return {
@@ -31,33 +36,36 @@ def cells(status: pb.StatusReply) -> dict[str, str]:
 
 
 def line(status: pb.StatusReply) -> str:
-    figures = [f"{heading} {text}" for heading, text in cells(status).items()]
+    figures = [f"{heading} {text}" for heading, text in _cells(status).items()]
     return f"{status.peer} {status.state}: " + ", ".join(
         filter(None, [*figures, score(status.scores)])
     )
 
 
-def table(statuses: Sequence[pb.StatusReply]) -> Table:
+def _live_table(statuses: Sequence[pb.StatusReply]) -> Table:
     furthest = max(statuses, key=lambda status: status.iteration)
     more = f"{len(statuses) - MAX_ROWS} more peers; " if statuses[MAX_ROWS:] else ""
     shown = Table("peer", "state", "progress", box=None, caption=more + score(furthest.scores))
-    for heading in cells(furthest):
+    for heading in _cells(furthest):
         shown.add_column(heading, justify="right")
     for status in statuses[:MAX_ROWS]:
         done = status.state == "finished"
         bar = ProgressBar(
             status.iteration if done else status.last_iteration or None, status.iteration, width=12
         )
-        shown.add_row(status.peer, status.state, bar, *cells(status).values())
+        shown.add_row(status.peer, status.state, bar, *_cells(status).values())
     return shown
 
 
 @contextmanager
 def showing_progress() -> Iterator[Callable[[Sequence[pb.StatusReply]], None]]:
-    """A function to call, as often as wished, with the nodes' statuses."""
+    """A function to call, as often as wished, with the nodes' statuses.
+
+    It keeps a live table on a terminal, and prints plain lines when piped.
+    """
     if sys.stdout.isatty():
         with Live(auto_refresh=False) as live:
-            yield lambda statuses: live.update(table(statuses), refresh=True)
+            yield lambda statuses: live.update(_live_table(statuses), refresh=True)
         return
     printed = -LINE_SECONDS
 
@@ -82,3 +90,71 @@ def print_outcome(summary: Mapping[str, Any], model: Path) -> None:
     if summary["missing"]:
         print(f"Missing at the end: {', '.join(summary['missing'])}.")
     print(f"The model is {model}")
+
+
+def fields_of(status: pb.StatusReply) -> dict[str, Any]:
+    """Every key is always there. JSON has no NaN, so that is null like a value not yet known."""
+
+    def known(name: str) -> float | None:
+        return _finite(getattr(status, name)) if status.HasField(name) else None
+
+    return {
+        "state": status.state,
+        "hung": status.hung,
+        "iteration": status.iteration,
+        "last_iteration": known("last_iteration"),
+        "epoch": _finite(status.epoch),
+        "stepsize": known("stepsize"),
+        "loss": known("loss"),
+        "scores": {name: _finite(value) for name, value in sorted(status.scores.items())},
+        "links": dict(sorted(status.links.items())),
+        "members": list(status.members),
+        "bytes_sent": status.bytes_sent,
+        "seconds": _finite(status.seconds),
+    }
+
+
+def as_data(replies: Replies) -> dict[str, Any]:
+    def entry(peer: str, reply: pb.StatusReply | str) -> dict[str, Any]:
+        if isinstance(reply, str):
+            seen = _seen_by(peer, replies)
+            return {"peer": peer, "reachable": False, "error": reply, "seen_by": seen}
+        return {"peer": peer, "reachable": True, **fields_of(reply)}
+
+    return {"peers": [entry(peer, reply) for peer, reply in replies.items()]}
+
+
+def as_table(replies: Replies) -> Group:
+    """A row a peer, and below them the cause of everything that is missing."""
+    table, notes = Table("peer", "state", box=None, pad_edge=False), []
+    for heading in (*_cells(pb.StatusReply()), "links"):
+        table.add_column(heading, justify="right")
+    for peer, reply in replies.items():
+        if isinstance(reply, str):
+            seen = _seen_by(peer, replies)
+            table.add_row(peer, Text("linked") if seen else Text("unreachable", "red"))
+            through = f"; in the network according to {seen[0]}" if seen else ""
+            notes.append(f"{peer}: {reply}{through}")
+            continue
+        down = {other: why for other, why in sorted(reply.links.items()) if why != "up"}
+        state = Text("hung", "red") if reply.hung else Text(printable(reply.state[:12]))
+        links = Text(f"{len(reply.links) - len(down)}/{len(reply.links)}", "yellow" if down else "")
+        table.add_row(peer, state, *_cells(reply).values(), links)
+        notes += [f"{peer}: no link to {other} ({why})" for other, why in down.items()]
+    answers = [reply for reply in replies.values() if not isinstance(reply, str)]
+    if answers and (best := score(max(answers, key=lambda reply: reply.iteration).scores)):
+        notes.insert(0, f"Latest {best}.")
+    return Group(table, *(Text(printable(note[:400])) for note in notes))
+
+
+def _seen_by(peer: str, replies: Replies) -> list[str]:
+    """The nodes that answered and can reach `peer`."""
+    return [
+        other
+        for other, reply in replies.items()
+        if not isinstance(reply, str) and peer in reply.members
+    ]
+
+
+def _finite(value: float) -> float | None:
+    return value if math.isfinite(value) else None

@@ -1,4 +1,4 @@
-"""Figures as people read them, the same on a terminal and on a page."""
+"""Figures and text as people read them, on a terminal or on a page."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -54,3 +54,8 @@ def counted(count: float, noun: str) -> str:
 def listed(names: list[str], most: int = 8) -> str:
     more = f" and {len(names) - most} more" if names[most:] else ""
     return ", ".join(names[:most]) + more
+
+
+def printable(text: str) -> str:
+    """The text with its control characters spelt out, so that a terminal does not obey them."""
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)

@@ -17,8 +17,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 
+from dasgd_node.cli.arguments import keys_and_values, whole_numbers
 from dasgd_node.cli.comparison_table import print_comparison
-from dasgd_node.cli.lists import keys_and_values, whole_numbers
 from dasgd_node.errors import InputError, Interrupted, StorageError
 from dasgd_node.launch.comparison.cases import Case, grid, validated
 from dasgd_node.launch.comparison.folders import folder_name, holding

@@ -6,8 +6,7 @@ Run again, it adds only what is missing.
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
-from dasgd_node.cli.options import add_topology
-from dasgd_node.cli.values import between
+from dasgd_node.cli.arguments import add_topology, between
 from dasgd_node.errors import InputError
 
 

@@ -6,10 +6,9 @@ With --connect, on a device: test its certificate, port, data, model, memory and
 from argparse import ArgumentParser, Namespace
 from typing import TYPE_CHECKING
 
-from dasgd_node.cli.options import add_topology
-from dasgd_node.cli.text import printable
-from dasgd_node.cli.values import between
+from dasgd_node.cli.arguments import add_topology, between
 from dasgd_node.errors import InputError
+from dasgd_node.report.wording import printable
 
 if TYPE_CHECKING:
     from dasgd_node.topology.peers import Peer

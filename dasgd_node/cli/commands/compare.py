@@ -5,8 +5,7 @@ import sys
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
-from dasgd_node.cli.lists import items, keys_and_values, whole_numbers
-from dasgd_node.cli.options import add_topology
+from dasgd_node.cli.arguments import add_topology, items, keys_and_values, whole_numbers
 from dasgd_node.errors import InputError
 
 

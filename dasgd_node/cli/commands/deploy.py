@@ -6,8 +6,7 @@ A bundle holds that device's key, code and data, and a README.txt with the comma
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from pathlib import Path
 
-from dasgd_node.cli.options import add_topology
-from dasgd_node.cli.values import between, local_address
+from dasgd_node.cli.arguments import add_topology, between, local_address
 
 
 def configure(parser: ArgumentParser) -> None:

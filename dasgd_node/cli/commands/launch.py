@@ -4,7 +4,7 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from dasgd_node.cli.options import add_out, add_topology
+from dasgd_node.cli.arguments import add_out, add_topology
 
 if TYPE_CHECKING:
     from dasgd_node.topology.schema import Topology

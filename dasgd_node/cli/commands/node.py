@@ -8,9 +8,8 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
 
+from dasgd_node.cli.arguments import add_out, add_topology, local_address
 from dasgd_node.cli.logs import start_json_logging
-from dasgd_node.cli.options import add_out, add_topology
-from dasgd_node.cli.values import local_address
 
 if TYPE_CHECKING:
     from dasgd_node.node.life import Node
@@ -75,9 +74,8 @@ def _train(
 ) -> None:
     import torch
 
-    from dasgd_node.cli.progress import LINE_SECONDS, line
+    from dasgd_node.cli.progress import LINE_SECONDS, fields_of, line
     from dasgd_node.cli.signals import leave_on_signals
-    from dasgd_node.cli.standing import fields_of
     from dasgd_node.node.life import Setup
     from dasgd_node.node.networked import local_peers, run_networked, share_of_threads
 

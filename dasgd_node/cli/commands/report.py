@@ -3,8 +3,8 @@
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
-from dasgd_node.cli.text import printable
 from dasgd_node.errors import InputError
+from dasgd_node.report.wording import printable
 
 
 def configure(parser: ArgumentParser) -> None:

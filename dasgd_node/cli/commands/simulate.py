@@ -2,7 +2,7 @@
 
 from argparse import ArgumentParser, Namespace
 
-from dasgd_node.cli.options import add_out, add_topology
+from dasgd_node.cli.arguments import add_out, add_topology
 
 
 def configure(parser: ArgumentParser) -> None:

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from dasgd_node.cli.operating import add_network, any_answer, find_network, require_an_answer
 
 if TYPE_CHECKING:
-    from dasgd_node.cli.standing import Replies
+    from dasgd_node.cli.progress import Replies
 
 WATCH_SECONDS = 1.0
 
@@ -50,7 +50,7 @@ def _showing(arguments: Namespace) -> Iterator[Callable[["Replies"], None]]:
     from rich.console import Console
     from rich.live import Live
 
-    from dasgd_node.cli.standing import as_data, as_table
+    from dasgd_node.cli.progress import as_data, as_table
 
     # A pipe has no width to fit.
     console = Console(width=None if sys.stdout.isatty() else 10_000)

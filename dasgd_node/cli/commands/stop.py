@@ -6,7 +6,7 @@ One node that hears it tells the rest. To pause a node and resume later, send it
 from argparse import ArgumentParser, Namespace
 
 from dasgd_node.cli.operating import add_network, find_network, require_an_answer
-from dasgd_node.cli.text import printable
+from dasgd_node.report.wording import printable
 
 
 def configure(parser: ArgumentParser) -> None:

@@ -1,14 +1,59 @@
-"""Lists on the command line, separated by commas or spaces as people type them."""
+"""Arguments that commands share, and the reading of what people type for them.
+
+Lists may be separated by commas or spaces. Errors say what was expected.
+"""
 
 import re
-from collections.abc import Sequence
-from typing import Any
+from argparse import ArgumentParser, ArgumentTypeError
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, TypeVar
 
 from dasgd_node.errors import InputError
 
+Number = TypeVar("Number", int, float)
 # Keys whose values may hold spaces. Within one quoted argument only commas separate these.
 _FREE_TEXT = {"path", "test", "target", "weights", "categorical", "ignore", "missing"}
 _KEY = re.compile(r"\s*([\w.\[\]-]+)\s*=(.*)", re.DOTALL)
+
+
+def add_topology(parser: ArgumentParser) -> None:
+    parser.add_argument("topology", type=Path, metavar="TOPOLOGY", help="the topology file")
+
+
+def add_out(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--out",
+        type=Path,
+        required=True,
+        metavar="DIR",
+        help="where each peer's folder goes; an unfinished run there is resumed",
+    )
+
+
+def between(kind: type[Number], least: Number, most: Number) -> Callable[[str], Number]:
+    def parse(typed: str) -> Number:
+        try:
+            if least <= (value := kind(typed)) <= most:
+                return value
+        except ValueError:
+            pass
+        whole = "whole " if kind is int else ""
+        raise ArgumentTypeError(f"'{typed}' is not a {whole}number from {least:g} to {most:g}")
+
+    return parse
+
+
+def local_address(typed: str) -> str:
+    """`host:port`, or a port alone for loopback."""
+    from dasgd_node.topology.peers import split_address
+
+    address = f"127.0.0.1:{typed}" if typed.isdigit() else typed
+    try:
+        split_address(address)
+    except ValueError:
+        raise ArgumentTypeError(f"'{typed}' is not a port, or host:port") from None
+    return address
 
 
 def items(arguments: Sequence[str], spaces: bool = True) -> list[str]:
