@@ -1,19 +1,23 @@
-"""The calls that a node answers, and who may make them."""
+"""The calls that a node answers, and who may make them.
+
+TLS has verified a caller's certificate; the name in it decides what the caller may do.
+"""
 
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import grpc
+from google.protobuf.message import DecodeError
 
 from dasgd_node.transport import node_pb2 as pb
-from dasgd_node.transport.access import require_loaded, require_neighbour, require_operator
 from dasgd_node.transport.channels import SERVICE
 from dasgd_node.transport.handshake import Handshake
 from dasgd_node.transport.mesh import Mesh
-from dasgd_node.transport.probing import answer_probe
 from dasgd_node.transport.streams import StreamLink, pump, read_hello
+from dasgd_node.transport.tls import OPERATOR, certified_name
 
 Code = grpc.StatusCode
+MAX_PADDING = 2 * 1024 * 1024
 
 
 class Service:
@@ -41,7 +45,7 @@ class Service:
 
     def exchange(self, incoming: Iterator[bytes], context: grpc.ServicerContext) -> Iterator[bytes]:
         mesh, peer = self._mesh, self._neighbour(context)
-        handshake = require_loaded(context, self.handshake)
+        handshake = _require_loaded(context, self.handshake)
         link = StreamLink()
         link.cancel = context.cancel
         hello = read_hello(incoming, link, self._timeout)
@@ -63,13 +67,60 @@ class Service:
         return answer_probe(request, context, self.handshake)[1]
 
     def status(self, _: bytes, context: grpc.ServicerContext) -> bytes:
-        require_operator(context)
+        _require_operator(context)
         return self._status().SerializeToString()
 
     def stop(self, _: bytes, context: grpc.ServicerContext) -> bytes:
-        require_operator(context)
+        _require_operator(context)
         self._stop()
         return pb.StopReply().SerializeToString()
 
     def _neighbour(self, context: grpc.ServicerContext) -> str:
         return require_neighbour(context, self._mesh.me, self._mesh.declared.rows[self._mesh.me])
+
+
+def answer_probe(
+    raw: bytes, context: grpc.ServicerContext, handshake: Handshake | None
+) -> tuple[pb.ProbeRequest, bytes]:
+    """The request and the reply to it. A probe tests an edge without joining it."""
+    handshake = _require_loaded(context, handshake)
+    try:
+        request = pb.ProbeRequest.FromString(raw)
+    except DecodeError:
+        context.abort(Code.INVALID_ARGUMENT, "the probe is not protobuf")
+    if max(len(request.padding), request.reply_bytes) > MAX_PADDING:
+        context.abort(Code.INVALID_ARGUMENT, f"a probe is at most {MAX_PADDING} bytes")
+    reply = pb.ProbeReply(padding=bytes(request.reply_bytes))
+    if request.HasField("hello"):
+        reply.hello.CopyFrom(hello_of(handshake))
+    return request, reply.SerializeToString()
+
+
+def hello_of(handshake: Handshake) -> pb.Hello:
+    return pb.Frame.FromString(handshake.hello()).hello
+
+
+def require_neighbour(context: grpc.ServicerContext, me: str, neighbours: Iterable[str]) -> str:
+    """The neighbour that is calling. Any other call ends here."""
+    peer = next((peer for peer in neighbours if _holds(context, peer)), "")
+    if not peer:
+        context.abort(Code.PERMISSION_DENIED, f"the caller is not a neighbour of {me}")
+    return peer
+
+
+def _require_operator(context: grpc.ServicerContext) -> None:
+    if not _holds(context, OPERATOR):
+        context.abort(Code.PERMISSION_DENIED, "this call needs the operator's certificate")
+
+
+def _require_loaded(context: grpc.ServicerContext, handshake: Handshake | None) -> Handshake:
+    """A peer has no handshake until it has read its data and model."""
+    if handshake is None:
+        context.abort(Code.UNAVAILABLE, "it is still loading its data")
+    assert handshake is not None
+    return handshake
+
+
+def _holds(context: grpc.ServicerContext, holder: str) -> bool:
+    names = context.auth_context().get("peer_dns", ())
+    return list(names) == [certified_name(holder).encode()]

@@ -20,7 +20,7 @@ from dasgd_node.topology.peers import split_address
 from dasgd_node.transport import node_pb2 as pb
 from dasgd_node.transport.channels import SERVICE, explain, open_channel
 from dasgd_node.transport.handshake import Handshake
-from dasgd_node.transport.probing import MAX_PADDING
+from dasgd_node.transport.service import MAX_PADDING
 from dasgd_node.transport.tls import Identity
 from tests.deploy.running import prepared, running
 from tests.harness import dasgd, metrics, ring, simulated

@@ -15,7 +15,7 @@ from dasgd_node.errors import InputError
 from dasgd_node.transport import handshake, wire
 from dasgd_node.transport import node_pb2 as pb
 from dasgd_node.transport.channels import open_channel
-from dasgd_node.transport.dialling import Dialler
+from dasgd_node.transport.endpoint import Dialler
 from dasgd_node.transport.handshake import Handshake
 from dasgd_node.transport.mesh import Regroup
 from dasgd_node.transport.tls import Identity

@@ -19,7 +19,7 @@ from dasgd_node.topology.schema import Topology
 from dasgd_node.transport.channels import Trouble, diagnose
 from dasgd_node.transport.endpoint import listening_address
 from dasgd_node.transport.handshake import Handshake
-from dasgd_node.transport.rehearsal import Contact, Rehearsal
+from dasgd_node.transport.preflight import Contact, PreflightServer
 from dasgd_node.transport.tls import Identity
 
 log = logging.getLogger("dasgd")
@@ -46,9 +46,9 @@ def preflight(topology: Topology, me: Peer, wait: float) -> Iterator[Finding]:
     yield Finding("certificate", f"valid until {identity.expires:%Y-%m-%d}", renew)
 
     neighbours = [topology.peer(peer) for peer in topology.weights.rows[me.id]]
-    with closing(Rehearsal(topology, me.id, identity)) as rehearsal:
+    with closing(PreflightServer(topology, me.id, identity)) as server:
         shapes: dict[str, str] = {}
-        if (yield from _check_port(rehearsal, me)):
+        if (yield from _check_port(server, me)):
             # A second copy of the data and model could take the running node's memory.
             for peer in (peer for peer in neighbours if not peer.listen):
                 mend = "see its link with `dasgd status`"
@@ -56,29 +56,29 @@ def preflight(topology: Topology, me: Peer, wait: float) -> Iterator[Finding]:
             neighbours = [peer for peer in neighbours if peer.listen]
         else:
             shapes = yield from check_device(topology, me.id)
-        rehearsal.handshake = Handshake(me.id, shared_settings(topology), shapes)
+        server.handshake = Handshake(me.id, shared_settings(topology), shapes)
         if neighbours:
             names = ", ".join(peer.id for peer in neighbours)
             log.info("trying %s for up to %g s; each must run its node or this check", names, wait)
-        yield from _check_neighbours(rehearsal, neighbours, wait)
+        yield from _check_neighbours(server, neighbours, wait)
 
 
-def _check_port(rehearsal: Rehearsal, me: Peer) -> Generator[Finding, None, bool]:
+def _check_port(server: PreflightServer, me: Peer) -> Generator[Finding, None, bool]:
     """Take the node's port. Returns whether the node itself has it."""
     address = None
     try:
         if address := listening_address(me):
-            rehearsal.listen(address)
+            server.listen(address)
         yield Finding("port", f"listening on {address}" if address else "none; it only dials out")
     except InputError as error:
-        if address and rehearsal.node_is_at(address):
+        if address and server.node_is_at(address):
             yield Finding("port", f"this peer's node runs on {address}; its data is left alone")
             return True
         yield Finding.of("port", error)
     return False
 
 
-def _check_neighbours(rehearsal: Rehearsal, peers: list[Peer], wait: float) -> Iterator[Finding]:
+def _check_neighbours(server: PreflightServer, peers: list[Peer], wait: float) -> Iterator[Finding]:
     """Try each neighbour until it answers, or dials in, or `wait` seconds have passed.
 
     An edge works if either end can dial the other.
@@ -93,12 +93,12 @@ def _check_neighbours(rehearsal: Rehearsal, peers: list[Peer], wait: float) -> I
         while True:
             if peer.listen and peer.address:
                 try:
-                    return _judge(rehearsal, subject, rehearsal.dial(peer.id, peer.address))
+                    return _judge(server, subject, server.dial(peer.id, peer.address))
                 except grpc.RpcError as error:
                     found = diagnose(error)
                     trouble = Trouble(f"{peer.address}: {found.cause}", found.mend)
-            if contact := rehearsal.visits.get(peer.id):
-                return _judge(rehearsal, subject, contact)
+            if contact := server.visits.get(peer.id):
+                return _judge(server, subject, contact)
             if time.monotonic() > deadline or over.wait(RETRY_SECONDS):
                 return Finding(subject, trouble.cause, trouble.mend, NetworkError)
 
@@ -110,9 +110,9 @@ def _check_neighbours(rehearsal: Rehearsal, peers: list[Peer], wait: float) -> I
             over.set()
 
 
-def _judge(rehearsal: Rehearsal, subject: str, contact: Contact) -> Finding:
-    assert rehearsal.handshake is not None
-    if mismatch := rehearsal.handshake.mismatch(contact.hello):
+def _judge(server: PreflightServer, subject: str, contact: Contact) -> Finding:
+    assert server.handshake is not None
+    if mismatch := server.handshake.mismatch(contact.hello):
         mend = "give both devices the same topology file, model code and release"
         return Finding(subject, mismatch, mend, InputError)
     text = ("it dialled in; " if contact.dialled_in else "") + "certificate and settings agree"

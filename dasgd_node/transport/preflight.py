@@ -1,6 +1,7 @@
-"""A node's stand-in during a preflight, so that two devices can check each other."""
+"""A node's stand-in during a preflight, so that two devices can check the edge between them."""
 
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import grpc
@@ -8,15 +9,18 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from dasgd_node.topology.schema import Topology
 from dasgd_node.transport import node_pb2 as pb
-from dasgd_node.transport.access import require_neighbour
 from dasgd_node.transport.channels import SERVICE, open_channel, open_server
 from dasgd_node.transport.endpoint import SPARE_CALLS
 from dasgd_node.transport.handshake import Handshake
-from dasgd_node.transport.probing import answer_probe, probe
+from dasgd_node.transport.service import MAX_PADDING, answer_probe, hello_of, require_neighbour
 from dasgd_node.transport.streams import StreamLink, read_hello
 from dasgd_node.transport.tls import Identity
 
 CHECKING = "it is running `dasgd check`, not its node"
+FIRST_PADDING = 16 * 1024
+# Padding stops growing once it takes this long, so that a slow link that trains is not choked.
+ENOUGH_SECONDS = 0.25
+ROUND_TRIPS = 5
 
 
 @dataclass(frozen=True)
@@ -28,7 +32,7 @@ class Contact:
     dialled_in: bool
 
 
-class Rehearsal:
+class PreflightServer:
     """Answers probes once `handshake` is set, and never joins a neighbour that is training."""
 
     def __init__(self, topology: Topology, me: str, identity: Identity) -> None:
@@ -63,7 +67,7 @@ class Rehearsal:
         """Raises grpc.RpcError."""
         assert self.handshake is not None
         with open_channel(self._identity, peer, address) as channel:
-            return Contact(*probe(channel, self.handshake, self._timeout), dialled_in=False)
+            return Contact(*_measure(channel, self.handshake, self._timeout), dialled_in=False)
 
     def close(self) -> None:
         if self._server:
@@ -89,3 +93,37 @@ class Rehearsal:
             self.visits[peer] = Contact(hello, None, dialled_in=True)
         # Even if the settings differ: told so, a node that is waiting to start would exit.
         context.abort(grpc.StatusCode.UNAVAILABLE, CHECKING)
+
+
+def _measure(
+    channel: grpc.Channel, handshake: Handshake, timeout: float
+) -> tuple[pb.Hello, pb.Speed]:
+    """The other end's settings, and the edge's speed. Raises grpc.RpcError."""
+    call = channel.unary_unary(
+        f"/{SERVICE}/Probe", pb.ProbeRequest.SerializeToString, pb.ProbeReply.FromString
+    )
+
+    def timed(request: pb.ProbeRequest) -> float:
+        began = time.perf_counter()
+        call(request, timeout=timeout)
+        return time.perf_counter() - began
+
+    speed = pb.Speed(
+        round_trip=min(timed(pb.ProbeRequest()) for _ in range(ROUND_TRIPS)),
+        sending=_rate(lambda size: timed(pb.ProbeRequest(padding=bytes(size)))),
+        receiving=_rate(lambda size: timed(pb.ProbeRequest(reply_bytes=size))),
+    )
+    last = pb.ProbeRequest(hello=hello_of(handshake), speed=speed)
+    return call(last, timeout=timeout).hello, speed
+
+
+def _rate(transfer: Callable[[int], float]) -> float:
+    """Bytes a second. It is a lower bound, since each transfer includes a round trip."""
+    size, best, least = FIRST_PADDING, 0.0, float("inf")
+    while size <= MAX_PADDING:
+        seconds = transfer(size)
+        best, least = max(best, size / seconds), min(least, seconds)
+        if seconds - least > ENOUGH_SECONDS:
+            break
+        size *= 2
+    return best
