@@ -7,10 +7,10 @@ from matplotlib.axes import Axes
 from matplotlib.collections import PolyCollection
 
 from dasgd_node.launch.comparison.results import mean_and_margin
-from dasgd_node.report.files import LARGEST, Array
+from dasgd_node.report.curves import outline
+from dasgd_node.report.nodes import LARGEST, Array
 from dasgd_node.report.runs import Run
 from dasgd_node.report.style import COLOURS, label_axis, plain, use_log
-from dasgd_node.report.thinning import outline
 
 POINTS = 600
 _DASHES = ("solid", "dashed", "dotted", "dashdot")

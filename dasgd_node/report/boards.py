@@ -7,16 +7,16 @@ from pathlib import Path
 from dasgd_node.errors import InputError
 from dasgd_node.node.folder import storing
 from dasgd_node.report.comparison import Case
-from dasgd_node.report.nodes import Node
+from dasgd_node.report.curves import outline
+from dasgd_node.report.nodes import NodeRecord
 from dasgd_node.report.runs import Run
-from dasgd_node.report.thinning import outline
 
 # TensorBoard itself shows 1,000 points of a curve.
 MOST_POINTS, FEWEST_POINTS = 1000, 20
 # For one metric, over all boards. Writing a point takes a fifth of a millisecond.
 POINTS = 10_000
 
-Boards = Mapping[Path, Node | Run]
+Boards = Mapping[Path, NodeRecord | Run]
 
 
 def boards_of_run(run: Run) -> Boards:

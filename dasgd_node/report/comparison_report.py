@@ -10,7 +10,7 @@ from dasgd_node.launch.comparison.results import mean_and_margin
 from dasgd_node.report import style
 from dasgd_node.report.bands import draw_bands
 from dasgd_node.report.comparison import Case
-from dasgd_node.report.content import Chart, Report, Table, Tone
+from dasgd_node.report.page import Chart, Page, Table, Tone
 from dasgd_node.report.runs import Run
 from dasgd_node.report.wording import SCORES, amount, counted, listed
 
@@ -21,7 +21,7 @@ _COSTS = {"epochs": "Epochs", "seconds": "Time", "bytes_sent": "Sent"}
 _PENDING = ("missing", "unfinished", "interrupted")
 
 
-def comparison_report(cases: list[Case]) -> Report:
+def comparison_report(cases: list[Case]) -> Page:
     trials = [(case, trial) for case in cases for trial in case.trials]
     others = [(case, trial) for case, trial in trials if not (trial.run and trial.run.finished)]
     scored = {key for case in cases for run in case.runs for key in run.scores}
@@ -47,7 +47,7 @@ def comparison_report(cases: list[Case]) -> Report:
         [case.label, listed([f"{key}={value}" for key, value in case.settings.items()], 50)]
         for case in cases
     ]
-    return Report(
+    return Page(
         tone,
         f"{counted(len(cases), 'case')} compared: "
         f"{len(trials) - len(others)} of {counted(len(trials), 'run')} finished",

@@ -1,15 +1,15 @@
-"""A run's metrics against the iteration, node by node."""
+"""A run's metrics against the iteration, cut to the points that a figure can show."""
 
 from collections.abc import Iterator
 
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.collections import LineCollection
+from numpy.typing import NDArray
 
-from dasgd_node.report.content import Chart
 from dasgd_node.report.faults import FAULTS, Incident
-from dasgd_node.report.files import Array
-from dasgd_node.report.nodes import Node
+from dasgd_node.report.nodes import Array, NodeRecord
+from dasgd_node.report.page import Chart
 from dasgd_node.report.runs import Run
 from dasgd_node.report.style import (
     BLUE,
@@ -25,7 +25,6 @@ from dasgd_node.report.style import (
     title_of,
     use_log,
 )
-from dasgd_node.report.thinning import averaged, outline
 
 POINTS = 400
 # Batch losses are noisy, so that many nodes' lines would cover one another.
@@ -76,14 +75,14 @@ def curve_charts(run: Run, happened: list[Incident]) -> Iterator[Chart]:
         yield Chart(name, title_of(key), caption, axes)
 
 
-def _line(node: Node, key: str, every: int) -> Array:
+def _line(node: NodeRecord, key: str, every: int) -> Array:
     """Rows of x and y, with a row of NaN for each absence, which breaks the line."""
     parts = [np.empty((0, 2))]
     for rows in node.spells():
         x, y = node.curve(key, rows=rows)
         if len(x):
             share = max(2, POINTS * (rows.stop - rows.start) // len(node.columns["iteration"]))
-            x, y = averaged(x, every), averaged(y, every)
+            x, y = _averaged(x, every), _averaged(y, every)
             parts += [np.column_stack([x, y])[outline(y, share)], np.full((1, 2), np.nan)]
     return np.concatenate(parts)[:-1]
 
@@ -125,3 +124,20 @@ def _mark(axes: Axes, run: Run, happened: list[Incident]) -> None:
     if run.settled_from is not None:
         axes.axvspan(run.settled_from, end, color=MUTED, alpha=0.09, lw=0, label="settling")
     axes.set_xlim(-0.02 * end, 1.02 * end)
+
+
+def outline(y: Array, points: int) -> NDArray[np.intp]:
+    """Indices of at most `points` + 2 values: both ends, and each stretch's lowest and highest."""
+    if len(y) <= points:
+        return np.arange(len(y))
+    width = -(-len(y) // max(1, points // 2))
+    stretches = np.pad(y, (0, -len(y) % width), mode="edge").reshape(-1, width)
+    starts = np.arange(0, len(y), width)
+    extremes = [starts + stretches.argmin(axis=1), starts + stretches.argmax(axis=1)]
+    return np.unique(np.concatenate([[0, len(y) - 1], *extremes]))
+
+
+def _averaged(values: Array, width: int) -> Array:
+    """The mean of every `width` values in a row."""
+    stretch = np.arange(len(values)) // width
+    return np.bincount(stretch, values) / np.bincount(stretch)

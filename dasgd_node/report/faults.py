@@ -4,8 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from dasgd_node.report.files import Event
-from dasgd_node.report.nodes import Node
+from dasgd_node.report.nodes import Event, NodeRecord
 from dasgd_node.report.runs import Run
 
 NAMES = {
@@ -50,7 +49,7 @@ def incidents(run: Run) -> list[Incident]:
     return sorted(found, key=lambda incident: incident.iteration)
 
 
-def _changes_of_size(node: Node) -> list[Event]:
+def _changes_of_size(node: NodeRecord) -> list[Event]:
     """Older releases wrote no events, but their rows count the members."""
     iterations, members = node.curve("members")
     return [

@@ -7,8 +7,8 @@ from matplotlib.collections import LineCollection
 from matplotlib.colors import ListedColormap, Normalize
 
 from dasgd_node.report import style
-from dasgd_node.report.content import Chart
-from dasgd_node.report.files import Array
+from dasgd_node.report.nodes import Array
+from dasgd_node.report.page import Chart
 from dasgd_node.report.runs import Run
 from dasgd_node.report.wording import counted
 

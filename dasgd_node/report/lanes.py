@@ -7,9 +7,9 @@ from matplotlib.axes import Axes
 from matplotlib.collections import PolyCollection
 
 from dasgd_node.report import style
-from dasgd_node.report.content import Chart
 from dasgd_node.report.faults import NAMES, Incident
-from dasgd_node.report.nodes import Node
+from dasgd_node.report.nodes import NodeRecord
+from dasgd_node.report.page import Chart
 from dasgd_node.report.runs import Run
 
 MAX_LABELS = 18
@@ -97,7 +97,7 @@ def time_split(run: Run) -> Chart | None:
     return Chart("time", "Where the time went", caption, axes)
 
 
-def seconds_spent(node: Node) -> tuple[float, float, float] | None:
+def seconds_spent(node: NodeRecord) -> tuple[float, float, float] | None:
     """On gradients, on waiting and on the rest."""
     gradient, waiting = node.last("gradient_seconds"), node.last("waiting_seconds")
     if gradient is None or waiting is None:

@@ -3,12 +3,12 @@
 from collections import Counter
 from collections.abc import Iterator
 
-from dasgd_node.report.content import Report, Table, Tone
 from dasgd_node.report.curves import curve_charts
 from dasgd_node.report.faults import NAMES, Incident, incidents
 from dasgd_node.report.graph import graph_chart
 from dasgd_node.report.lanes import seconds_spent, time_split, timeline
-from dasgd_node.report.nodes import Node
+from dasgd_node.report.nodes import NodeRecord
+from dasgd_node.report.page import Page, Table, Tone
 from dasgd_node.report.runs import Run
 from dasgd_node.report.style import name_of
 from dasgd_node.report.wording import ENDINGS, amount, counted, listed, score
@@ -22,7 +22,7 @@ _FAILURES: dict[str, tuple[str, Tone]] = {
 }
 
 
-def run_report(run: Run) -> Report:
+def run_report(run: Run) -> Page:
     happened = incidents(run)
     charts = [
         *curve_charts(run, happened),
@@ -45,7 +45,7 @@ def run_report(run: Run) -> Report:
         "Time": amount("seconds", run.seconds),
         "Sent": amount("bytes_sent", run.bytes_sent),
     }
-    return Report(
+    return Page(
         tone,
         headline,
         [*_course(run, happened), *_caveats(run)],
@@ -128,7 +128,7 @@ def _node_table(run: Run) -> Table:
     return Table("Nodes", headings, cells, ("Node", "State", "Device"), "Each node's last values.")
 
 
-def _shares(node: Node) -> dict[str, str]:
+def _shares(node: NodeRecord) -> dict[str, str]:
     parts = seconds_spent(node)
     shares = [f"{part / sum(parts):.0%}" for part in parts] if parts and sum(parts) else ["-"] * 2
     return {"Gradient": shares[0], "Waiting": shares[1]}

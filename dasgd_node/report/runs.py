@@ -10,8 +10,14 @@ import numpy as np
 
 from dasgd_node.errors import InputError
 from dasgd_node.node.folder import METRICS, SETUP
-from dasgd_node.report.files import Array, Start, read_json
-from dasgd_node.report.nodes import Node, find_node_folders, load_node
+from dasgd_node.report.nodes import (
+    Array,
+    NodeRecord,
+    Start,
+    find_node_folders,
+    load_node,
+    read_json,
+)
 from dasgd_node.report.wording import SCORES
 
 
@@ -19,12 +25,12 @@ from dasgd_node.report.wording import SCORES
 class Run:
     """`weights` and `settings` are empty for a folder of an older release."""
 
-    nodes: list[Node]
+    nodes: list[NodeRecord]
     weights: dict[str, dict[str, float]]
     settings: dict[str, Any]
 
     @cached_property
-    def furthest(self) -> Node:
+    def furthest(self) -> NodeRecord:
         """The node that knows most about how the run went."""
         # The node that meets a failure first may set off interruptions at the others.
         return max(
@@ -103,7 +109,7 @@ def load_run(*folders: Path) -> Run:
     for folder in folders:
         if not folder.is_dir():
             raise InputError(f"{folder} is not a folder; name the --out folder of a run")
-    nodes: dict[str, Node] = {}
+    nodes: dict[str, NodeRecord] = {}
     # The first folder to state each fact about the run, and what it stated.
     stated: dict[str, tuple[Path, Any]] = {}
     for folder in find_node_folders(folders):

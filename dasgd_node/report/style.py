@@ -10,7 +10,7 @@ from matplotlib.axis import Axis
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, LogFormatter, MaxNLocator
 
-from dasgd_node.report.files import LARGEST, Array
+from dasgd_node.report.nodes import LARGEST, Array
 
 INK, MUTED, FAINT = "#1c2430", "#5b6675", "#e3e7ec"
 # Okabe and Ito's colours, which stay apart under colour blindness. Wine replaces their yellow.

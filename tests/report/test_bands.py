@@ -5,9 +5,9 @@ from hypothesis import strategies as st
 from scipy import stats
 
 from dasgd_node.report.bands import draw_bands
+from dasgd_node.report.curves import outline
 from dasgd_node.report.runs import load_run
 from dasgd_node.report.style import new_axes
-from dasgd_node.report.thinning import outline
 from tests.report.folders import write_run
 
 

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dasgd_node.errors import InputError
-from dasgd_node.report import files, nodes
+from dasgd_node.report import nodes
 from dasgd_node.report.faults import incidents
 from dasgd_node.report.runs import load_run
 from tests.harness import ROOT
@@ -55,7 +55,7 @@ def test_a_file_torn_anywhere_gives_all_of_its_whole_rows(tmp_path_factory, cut,
     write_lines(path, rows(range(8)))
     kept = path.read_bytes()[:cut]
     path.write_bytes(kept + padding)
-    assert files.read_columns(path)["iteration"].tolist() == list(range(kept.count(b"}")))
+    assert nodes.read_columns(path)["iteration"].tolist() == list(range(kept.count(b"}")))
 
 
 def test_a_repeated_iteration_counts_as_it_ran_last(tmp_path):
@@ -128,7 +128,7 @@ def test_a_damaged_file_is_named(tmp_path, name, content):
 def test_sizes_past_the_limits_are_refused(tmp_path, monkeypatch):
     write_run(tmp_path)
     with (tmp_path / "c" / "metrics.jsonl").open("ab") as sparse:
-        sparse.truncate(files.MAX_BYTES + 1)
+        sparse.truncate(nodes.MAX_BYTES + 1)
     with pytest.raises(InputError, match="over 1 GiB"):
         load_run(tmp_path)
     monkeypatch.setattr(nodes, "MAX_FOLDERS", 2)

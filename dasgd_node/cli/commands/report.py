@@ -29,9 +29,10 @@ def configure(parser: ArgumentParser) -> None:
 def run(arguments: Namespace) -> None:
     from dasgd_node.launch.comparison.listing import LISTING
     from dasgd_node.node.folder import storing
-    from dasgd_node.report import boards, writing
+    from dasgd_node.report import boards
     from dasgd_node.report.comparison import load_comparison
     from dasgd_node.report.comparison_report import comparison_report
+    from dasgd_node.report.page import write_figures, write_page
     from dasgd_node.report.run_report import run_report
     from dasgd_node.report.runs import load_run
     from dasgd_node.report.style import styled
@@ -54,12 +55,12 @@ def run(arguments: Namespace) -> None:
             report, curves = run_report(found), boards.boards_of_run(found)
         with storing(page):
             page.parent.mkdir(parents=True, exist_ok=True)
-        writing.write_page(report, folders[0].resolve().name, page)
+        write_page(report, folders[0].resolve().name, page)
         print(printable(f"{report.headline}."))
         print(printable(f"The report is {page}"), flush=True)
         if arguments.figures:
             figures = page.with_name(f"{page.stem}-figures")
-            writing.write_figures(report, figures, arguments.figures)
+            write_figures(report, figures, arguments.figures)
             print(printable(f"The figures are in {figures}"))
     if arguments.tensorboard:
         events = page.with_name(f"{page.stem}-tensorboard")
