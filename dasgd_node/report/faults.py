@@ -2,9 +2,6 @@
 
 from dataclasses import dataclass
 
-import numpy as np
-
-from dasgd_node.report.nodes import Event, NodeRecord
 from dasgd_node.report.runs import Run
 
 NAMES = {
@@ -22,7 +19,7 @@ FAULTS = ("lost", "link_down", "backed_off")
 class Incident:
     iteration: int
     kind: str
-    # Those it happened to. Empty for the whole network, and where an older folder does not say.
+    # Those it happened to. Empty for the whole network, and where the event names none.
     peers: list[str]
     message: str
     witnesses: list[str]
@@ -32,7 +29,7 @@ def incidents(run: Run) -> list[Incident]:
     """In order of iteration."""
     seen: dict[tuple[int, str, tuple[str, ...]], tuple[str, list[str]]] = {}
     for node in run.nodes:
-        for event in node.events if run.settings else node.events or _changes_of_size(node):
+        for event in node.events:
             key = (event.iteration, event.event, tuple(sorted(event.peers)))
             witnesses = seen.setdefault(key, (event.message, []))[1]
             if node.id not in witnesses[-1:]:
@@ -47,16 +44,3 @@ def incidents(run: Run) -> list[Incident]:
         if kind != "link_down" or (iteration, peers) not in lost
     ]
     return sorted(found, key=lambda incident: incident.iteration)
-
-
-def _changes_of_size(node: NodeRecord) -> list[Event]:
-    """Older releases wrote no events, but their rows count the members."""
-    iterations, members = node.curve("members")
-    return [
-        Event(
-            iteration=int(iterations[row]),
-            event="lost" if members[row + 1] < members[row] else "joined",
-            message=f"the network went from {members[row]:g} to {members[row + 1]:g} members",
-        )
-        for row in np.flatnonzero(np.diff(members))
-    ]

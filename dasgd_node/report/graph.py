@@ -19,7 +19,7 @@ MAX_EDGES = 5000
 
 
 def graph_chart(run: Run) -> Chart | None:
-    """None for folders of an older release."""
+    """None if the weights are not known."""
     if not run.weights:
         return None
     peers = run.peers

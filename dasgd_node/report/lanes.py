@@ -78,7 +78,7 @@ def timeline(run: Run, happened: list[Incident]) -> Chart:
 
 
 def time_split(run: Run) -> Chart | None:
-    """None for folders of an older release."""
+    """None if no node has timed its work."""
     timed = {node.id: parts for node in run.nodes if (parts := seconds_spent(node))}
     if not timed:
         return None

@@ -14,7 +14,7 @@ from pydantic import AliasPath, BaseModel, ConfigDict, Field, ValidationError
 from safetensors import SafetensorError, safe_open
 
 from dasgd_node.errors import InputError
-from dasgd_node.node.folder import CHECKPOINT, EVENTS, METRICS, SUMMARY, storing
+from dasgd_node.node.folder import CHECKPOINT, EVENTS, METRICS, SETUP, SUMMARY, storing
 
 MAX_BYTES = 1 << 30
 # Beyond this a value has diverged, and an axis that held it would overflow.
@@ -32,7 +32,7 @@ LONGEST_STEP = 2
 class Start(BaseModel):
     """run.json."""
 
-    id: str | None = None
+    id: str = ""
     weights: dict[str, dict[str, Amount]] = {}
     settings: dict[str, Any] = {}
 
@@ -59,9 +59,7 @@ class Summary(BaseModel):
 class Saved(BaseModel):
     """What a checkpoint's header tells of a node that has written no summary."""
 
-    id: str | None = Field(None, validation_alias=AliasPath("own", "peer"))
     run: str | None = Field(None, validation_alias=AliasPath("ledger", "run"))
-    peers: dict[str, int] = Field({}, validation_alias=AliasPath("ledger", "terms", "samples"))
     settled_from: Iteration | None = Field(
         None, validation_alias=AliasPath("progress", "settle_from")
     )
@@ -87,13 +85,13 @@ def read_json(path: Path, model: type[Model]) -> Model | None:
         raise _damaged(path, f"{where}: {first['msg']}" if where else first["msg"]) from None
 
 
-def read_saved(path: Path) -> Saved:
+def read_header(path: Path, model: type[Model]) -> Model:
     """Empty without a whole checkpoint, which is large and need not be copied for a report."""
     try:
         with safe_open(path, framework="numpy") as checkpoint:
-            return Saved.model_validate_json(checkpoint.get_tensor("header").tobytes())
+            return model.model_validate_json(checkpoint.get_tensor("header").tobytes())
     except (OSError, SafetensorError, ValidationError):
-        return Saved.model_validate({})
+        return model.model_validate({})
 
 
 def read_events(path: Path) -> tuple[list[Event], int]:
@@ -150,11 +148,16 @@ class NodeRecord:
 
     id: str
     folder: Path
+    start: Start
+    # The ids of the whole network.
+    peers: list[str]
     columns: dict[str, Array]
     summary: Summary | None
     saved: Saved
     events: list[Event]
     torn_events: int
+    # What a reader of the report should know about this folder.
+    caveats: tuple[str, ...] = ()
 
     @property
     def finished(self) -> bool:
@@ -197,17 +200,20 @@ class NodeRecord:
         return list(map(slice, starts, [*starts[1:], len(iterations)]))
 
 
-def load_node(folder: Path, named: str | None) -> NodeRecord:
-    """`named` is the id in run.json, which older folders lack."""
+def read_node(folder: Path) -> NodeRecord:
+    """The folder as it stands. Files that are not there leave their fields empty."""
+    start = read_json(folder / SETUP, Start) or Start()
     # The summary first: a node that finishes meanwhile must not lack its last rows.
     summary = read_json(folder / SUMMARY, Summary)
     columns = read_columns(folder / METRICS)
-    saved = read_saved(folder / CHECKPOINT)
-    peer = named or (summary and summary.id) or saved.id or folder.resolve().name
+    saved = read_header(folder / CHECKPOINT, Saved)
     if summary and not summary.finished and (columns["iteration"] > summary.iterations).any():
         # It tells of a failure from which the node has since resumed.
         summary = None
-    return NodeRecord(peer, folder, columns, summary, saved, *read_events(folder / EVENTS))
+    events, torn = read_events(folder / EVENTS)
+    return NodeRecord(
+        start.id, folder, start, list(start.weights), columns, summary, saved, events, torn
+    )
 
 
 def find_node_folders(roots: Iterable[Path]) -> list[Path]:

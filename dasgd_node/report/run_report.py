@@ -99,11 +99,7 @@ def _caveats(run: Run) -> Iterator[str]:
         )
     if torn := sum(node.torn_events for node in run.nodes):
         yield f"{counted(torn, 'line')} of events.jsonl could not be read."
-    if run.furthest.iterations and not run.settings:
-        yield (
-            "There is no run.json, as in folders of an older release, so the graph and the "
-            "settings are not known."
-        )
+    yield from run.furthest.caveats
 
 
 def _node_table(run: Run) -> Table:

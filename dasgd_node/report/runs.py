@@ -9,21 +9,19 @@ from typing import Any
 import numpy as np
 
 from dasgd_node.errors import InputError
-from dasgd_node.node.folder import METRICS, SETUP
+from dasgd_node.node.folder import METRICS
 from dasgd_node.report.nodes import (
     Array,
     NodeRecord,
-    Start,
     find_node_folders,
-    load_node,
-    read_json,
 )
+from dasgd_node.report.upgrade import read_upgraded
 from dasgd_node.report.wording import SCORES
 
 
 @dataclass(frozen=True)
 class Run:
-    """`weights` and `settings` are empty for a folder of an older release."""
+    """`weights` and `settings` are empty if no folder states them."""
 
     nodes: list[NodeRecord]
     weights: dict[str, dict[str, float]]
@@ -47,8 +45,7 @@ class Run:
     @cached_property
     def peers(self) -> list[str]:
         """The ids of the whole network, also those whose folders are not at hand."""
-        summary = self.furthest.summary
-        known = self.weights or (summary.took_part if summary else self.furthest.saved.peers)
+        known = self.weights or self.furthest.peers
         return list(dict.fromkeys([*known, *(node.id for node in self.nodes)]))
 
     @property
@@ -112,12 +109,11 @@ def load_run(*folders: Path) -> Run:
     nodes: dict[str, NodeRecord] = {}
     # The first folder to state each fact about the run, and what it stated.
     stated: dict[str, tuple[Path, Any]] = {}
-    for folder in find_node_folders(folders):
-        start = read_json(folder / SETUP, Start) or Start()
-        node = load_node(folder, start.id)
+    for node in read_upgraded(find_node_folders(folders)):
+        folder = node.folder
         for name, fact in {
-            "settings": start.settings,
-            "graphs": start.weights,
+            "settings": node.start.settings,
+            "graphs": node.start.weights,
             "run ids": node.run,
         }.items():
             if fact and stated.setdefault(name, (folder, fact))[1] != fact:

@@ -108,6 +108,14 @@ def test_an_older_folders_faults_are_read_from_its_count_of_members(tmp_path):
     ]
 
 
+def test_only_a_run_with_no_run_json_at_all_is_taken_for_an_older_one(tmp_path):
+    assert "older release" in load_run(OLDER).furthest.caveats[0]
+    write_run(tmp_path, ["a", "b"])
+    (tmp_path / "b" / "run.json").unlink()
+    run = load_run(tmp_path)
+    assert [(node.id, node.caveats) for node in run.nodes] == [("a", ()), ("b", ())]
+
+
 @pytest.mark.parametrize(
     ("name", "content"),
     [
