@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, get_args
 
+from pydantic import BaseModel
 from torch import nn
 
 from dasgd_node.data.datasets import given_source
@@ -26,7 +27,7 @@ TopologyLike = str | os.PathLike[str] | Section
 Settings = Mapping[str, Any]
 
 # The sections whose keys are keywords of their own, as in `epochs=3`.
-_SPREAD = {"training": Training, "network": Network}
+_SPREAD: dict[str, type[BaseModel]] = {"training": Training, "network": Network}
 # These may be functions, which reach a peer beside the topology and not in it.
 _FUNCTIONS = ("loss", "metric")
 
