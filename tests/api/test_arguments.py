@@ -18,7 +18,8 @@ def built(base=None, **settings):
 @pytest.mark.parametrize("key", KEYS)
 def test_every_key_of_the_schema_is_a_keyword(key):
     plain = built().model_dump(mode="json")
-    value = (plain | plain["training"] | plain["network"])[key]
+    stated = built().model_dump(mode="json", exclude_defaults=True)
+    value = (stated | plain["training"] | plain["network"]).get(key, {} if plain.get(key) else None)
     assert built(**{key: value}).model_dump(mode="json") == plain
 
 
