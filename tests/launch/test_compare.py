@@ -25,7 +25,7 @@ from dasgd_node.launch.comparison.folders import folder_name, holding
 from dasgd_node.launch.comparison.listing import Listing
 from dasgd_node.launch.comparison.results import Result, mean_and_margin
 from dasgd_node.launch.comparison.running import compare
-from dasgd_node.topology.methods import OUTLINES
+from dasgd_node.topology.methods import METHODS
 from dasgd_node.topology.reading import parse_topology
 from tests import problems
 from tests.harness import (
@@ -282,12 +282,10 @@ def test_bad_seeds_and_too_many_runs_are_refused_before_anything_is_written(tmp_
     assert not any(tmp_path.iterdir())
 
 
-@pytest.mark.parametrize("method", OUTLINES)
+@pytest.mark.parametrize("method", METHODS)
 def test_each_method_takes_the_files_keys_that_it_uses_and_else_its_own_defaults(method):
     base = topology({"name": "paper", "beta": 1.1, "mixing_rounds": 3})
-    used = {
-        k: v for k, v in (("beta", 1.1), ("mixing_rounds", 3)) if k in OUTLINES[method].defaults
-    }
+    used = {k: v for k, v in (("beta", 1.1), ("mixing_rounds", 3)) if k in METHODS[method].defaults}
     variant = validated(base, Case(method, {"algorithm.name": method}))
     assert variant.seeded(1).algorithm == topology({"name": method, **used}).algorithm
 
