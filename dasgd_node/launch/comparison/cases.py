@@ -163,6 +163,8 @@ def _full_key(typed: str, value: Any) -> str:
     if key in ("seed", SEED):
         raise InputError(f"{SEED} is set by the comparison's seeds; give the values there")
     if not key or len(homes) > 1:
+        # What is most often varied is offered first.
+        homes.sort(key=lambda home: (home != "algorithm", home == "graph"))
         mend = " or ".join(f"{home}.{key}" for home in homes) or "one like algorithm.beta"
         raise InputError(f"'{typed}' does not name one key; write {mend}")
     if key in _SECTIONS and "name" in _SECTIONS[key].model_fields and not isinstance(value, dict):
