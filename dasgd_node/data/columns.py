@@ -10,9 +10,14 @@ import pyarrow.compute as pc
 from pydantic import BaseModel
 
 from dasgd_node.data.csv_file import Cells, Table, column_key, mask
-from dasgd_node.data.dates import LOOKS_LIKE_A_DATE, parse_dates
 from dasgd_node.data.moments import FEWEST_ROWS, Moments
-from dasgd_node.data.numbers import NumberReader, looks_numeric, sample_of
+from dasgd_node.data.quantities import (
+    LOOKS_LIKE_A_DATE,
+    NumberReader,
+    looks_numeric,
+    parse_dates,
+    sample_of,
+)
 from dasgd_node.data.words import Coded
 from dasgd_node.topology.data import Decimal
 

@@ -1,5 +1,11 @@
-"""The user's own Dataset, DataLoader or arrays."""
+"""The user's own Dataset, DataLoader, stream or arrays."""
 
+import itertools
+import pickle
+import shutil
+import tempfile
+import weakref
+from array import array
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -11,11 +17,13 @@ from torch.utils import data
 from torch.utils.data import DataLoader, IterableDataset, Subset, TensorDataset, default_collate
 
 from dasgd_node.data.source import Arrays, Examples, LocalData, Ready, Source
-from dasgd_node.data.spool import Spool
-from dasgd_node.data.workers import Workers
+from dasgd_node.data.workers import Workers, pack
 from dasgd_node.errors import InputError, blaming
 
 _FORMS = "a Dataset, a DataLoader, (inputs, targets) or (train, test)"
+MAX_SAMPLES = 20_000_000
+# The share of the free disk space that a stream may take.
+DISK_SHARE = 0.5
 
 
 @dataclass(frozen=True)
@@ -102,3 +110,28 @@ def _sampled(loader: DataLoader[Any]) -> Any:
         raise InputError("a run draws all samples equally often; put the weights in the loss")
     drawn = sampler if sampler is not None else (r for rows in loader.batch_sampler for r in rows)
     return Subset(loader.dataset, sorted(set(map(int, drawn))))
+
+
+class Spool:
+    """Shuffling, holding out and resuming all need samples by number, which a stream lacks."""
+
+    def __init__(self, stream: Iterable[Any], limit: int | None) -> None:
+        self._file = tempfile.TemporaryFile(prefix="dasgd-")  # noqa: SIM115
+        weakref.finalize(self, self._file.close)
+        self._starts = array("q")
+        room = DISK_SHARE * shutil.disk_usage(folder := tempfile.gettempdir()).free
+        for sample in itertools.islice(stream, limit):
+            self._starts.append(self._file.tell())
+            self._file.write(pack(sample))
+            if len(self._starts) > MAX_SAMPLES or self._starts[-1] > room:
+                raise InputError(
+                    f"the stream has over {MAX_SAMPLES:,} samples or would fill {folder}; "
+                    "set data.limit, or point TMPDIR at a larger disk"
+                )
+
+    def __len__(self) -> int:
+        return len(self._starts)
+
+    def __getitem__(self, row: int) -> Any:
+        self._file.seek(self._starts[row])
+        return pickle.load(self._file)

@@ -17,8 +17,8 @@ from dasgd_node.data.array_encoding import ArrayEncoding
 from dasgd_node.data.card import Card
 from dasgd_node.data.columns import Reader
 from dasgd_node.data.csv_file import parse_table, read_bytes
+from dasgd_node.data.image_folders import Pictures, image_files, is_image
 from dasgd_node.data.npz import INPUTS, TARGETS, as_samples, pick, read_arrays
-from dasgd_node.data.pictures import Pictures, image_files, is_image
 from dasgd_node.data.source import Arrays, Examples
 from dasgd_node.data.table_encoding import TableEncoding
 from dasgd_node.errors import InputError, blaming

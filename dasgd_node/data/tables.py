@@ -12,7 +12,7 @@ from torch import Tensor
 from dasgd_node.data.columns import ColumnSummary, Reader
 from dasgd_node.data.csv_file import Cells, column_key, mask, parse_table, read_bytes
 from dasgd_node.data.files import FileSource
-from dasgd_node.data.numbers import looks_numeric
+from dasgd_node.data.quantities import looks_numeric
 from dasgd_node.data.source import Examples
 from dasgd_node.data.table_encoding import TableEncoding, agree_on_columns
 from dasgd_node.data.targets import Target

@@ -4,6 +4,7 @@ They are fresh interpreters. A fork is unsafe once gRPC runs, and multiprocessin
 starting would run the user's script again. Each ends when its pipe closes, however the node ends.
 """
 
+import io
 import itertools
 import os
 import pickle
@@ -15,10 +16,11 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import Any
 
+import cloudpickle
 import numpy as np
 import torch
+from torch import Tensor
 
-from dasgd_node.data.packing import pack
 from dasgd_node.data.seeds import seed_everything
 from dasgd_node.data.source import Examples, Request
 from dasgd_node.errors import InputError, blaming
@@ -27,6 +29,27 @@ _START = (
     "import pickle, sys; sys.path[:] = pickle.load(sys.stdin.buffer); "
     f"from {__name__} import serve; serve()"
 )
+
+
+class _Pickler(cloudpickle.Pickler):
+    """Takes classes defined in a notebook or script, and a view without the storage behind it.
+
+    It serves this node's own workers and cached streams. Nothing pickled comes from a peer.
+    """
+
+    def reducer_override(self, thing: Any) -> Any:
+        if type(thing) is Tensor:
+            try:
+                return torch.from_numpy, (thing.numpy().copy(),)
+            except (TypeError, RuntimeError):
+                return NotImplemented
+        return super().reducer_override(thing)
+
+
+def pack(thing: Any) -> bytes:
+    buffer = io.BytesIO()
+    _Pickler(buffer).dump(thing)
+    return buffer.getvalue()
 
 
 class _Worker:

@@ -6,10 +6,10 @@ import torch
 from pydantic import PositiveInt
 from torch import nn
 
+from dasgd_node.data.batches import Samples
 from dasgd_node.data.card import CARD, CODE, Card
 from dasgd_node.data.catalogue import read_source
 from dasgd_node.data.factories import sources_of
-from dasgd_node.data.samples import Samples
 from dasgd_node.data.seeds import derive
 from dasgd_node.data.source import LocalData, Source
 from dasgd_node.data.spec import DataSpec, Description, agreed_spec, describe

@@ -11,8 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dasgd_node.data.csv_file import Cells, parse_table
-from dasgd_node.data.dates import parse_dates
-from dasgd_node.data.numbers import as_numbers
+from dasgd_node.data.quantities import as_numbers, parse_dates
 from dasgd_node.errors import InputError
 from tests.data.sites import agreed
 from tests.harness import ring

@@ -8,7 +8,7 @@ from PIL import Image
 import dasgd_node
 from dasgd_node.data import image_folders
 from dasgd_node.data.batches import Schedule
-from dasgd_node.data.pictures import decode
+from dasgd_node.data.image_folders import decode
 from dasgd_node.errors import InputError
 from tests.data.sites import agreed, network, write_image
 from tests.harness import ring, simulated
