@@ -19,7 +19,7 @@ from dasgd_node.errors import InputError, blaming
 
 TARGET_KEYS = ("labels", "label", "targets", "target", "y")
 # A batch's rows and seed.
-Planned = tuple[np.ndarray, int]
+SeededRows = tuple[np.ndarray, int]
 HELD_OUT_SHARE = 0.1
 MAX_HELD_OUT = 500
 FULL_BATCH_CHUNK = 4096
@@ -73,7 +73,7 @@ def _takes(model: nn.Module, keyword: str) -> bool:
     return keyword in parameters or any(p.kind is p.VAR_KEYWORD for p in parameters.values())
 
 
-def fetch(examples: Examples, plan: Iterator[Planned], training: bool) -> Batch:
+def fetch(examples: Examples, plan: Iterator[SeededRows], training: bool) -> Batch:
     """The first batch of `plan`, its augmentation fixed by its seed. Workers start on the next."""
     rows, seed = first = next(plan)
     seed_everything(seed)
@@ -93,7 +93,7 @@ def in_chunks(examples: Examples, rows: np.ndarray, size: int) -> Iterator[Batch
         yield fetch(examples, plan, training=False)
 
 
-class Schedule:
+class BatchSampler:
     """Walks through `rows` in a fresh order each epoch. The iteration alone fixes the batch."""
 
     def __init__(self, examples: Examples, rows: np.ndarray, size: int, seed: int) -> None:
@@ -137,7 +137,7 @@ class Samples:
     def resize(self, batch_size: int) -> None:
         """Take this many samples an iteration from now on."""
         self.batch_size = batch_size
-        self._schedule = Schedule(self._data.train, self._kept, batch_size, self._seed)
+        self._schedule = BatchSampler(self._data.train, self._kept, batch_size, self._seed)
 
     def release(self) -> None:
         if len(self._held) and self._data.test is not None:

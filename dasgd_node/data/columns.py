@@ -18,7 +18,7 @@ from dasgd_node.data.quantities import (
     parse_dates,
     sample_of,
 )
-from dasgd_node.data.words import Coded
+from dasgd_node.data.words import Categorical
 from dasgd_node.topology.data import Decimal
 
 Kind = Literal["number", "date", "category", "identifier", "empty"]
@@ -57,7 +57,7 @@ class ColumnSummary(BaseModel):
     categories: list[str] = []
 
 
-class Reader:
+class ColumnReader:
     """Reads the values in one table's columns, each once."""
 
     def __init__(
@@ -105,7 +105,7 @@ class Reader:
             self._quantities[cells.name, kind] = values
         return self._quantities[cells.name, kind]
 
-    def report(self, cells: Cells, categorical: bool, match_case: bool | None) -> ColumnSummary:
+    def summary(self, cells: Cells, categorical: bool, match_case: bool | None) -> ColumnSummary:
         kind = "category" if categorical else self.kind(cells)
         if kind in ("identifier", "empty"):
             return ColumnSummary(name=cells.name, kind=kind, gaps=kind == "empty")
@@ -116,7 +116,7 @@ class Reader:
             return ColumnSummary(name=cells.name, kind=kind, gaps=bool(gaps.any()), moments=moments)
         present = self.present(cells, numeric=False)
         where = f"{cells.file}, column '{cells.name}'"
-        counts = Coded.of(cells.where(present).text).counts(match_case, where)
+        counts = Categorical.of(cells.where(present).text).counts(match_case, where)
         common = [word for word, rows in counts.items() if rows >= FEWEST_ROWS][:MAX_CATEGORIES]
         if not categorical and 2 * sum(counts[word] for word in common) < present.sum():
             common = []

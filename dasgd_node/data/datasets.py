@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.utils import data
 from torch.utils.data import DataLoader, IterableDataset, Subset, TensorDataset, default_collate
 
-from dasgd_node.data.source import Arrays, Examples, LocalData, Ready, Source
+from dasgd_node.data.source import Arrays, Examples, LocalData, PreparedSource, Source
 from dasgd_node.data.workers import Workers, pack
 from dasgd_node.errors import InputError, blaming
 
@@ -27,7 +27,7 @@ DISK_SHARE = 0.5
 
 
 @dataclass(frozen=True)
-class Indexed:
+class MapDataset:
     """Any map-style Dataset."""
 
     dataset: Any
@@ -42,7 +42,7 @@ class Indexed:
         return self.collate([self.dataset[row] for row in rows.tolist()])
 
 
-class _Own(Ready):
+class _GivenSource(PreparedSource):
     def close(self) -> None:
         for examples in (self.data.train, self.data.test):
             if isinstance(examples, Workers):
@@ -55,7 +55,7 @@ def given_source(given: Any, workers: int | None = None, limit: int | None = Non
     train, test = given if paired else (given, None)
     with blaming("cannot read the data"):
         tested = None if test is None else _examples(test, workers, None)
-        return _Own(LocalData(_examples(train, workers, limit), tested))
+        return _GivenSource(LocalData(_examples(train, workers, limit), tested))
 
 
 def _are_arrays(given: Any) -> bool:
@@ -84,7 +84,7 @@ def _examples(given: Any, workers: int | None, limit: int | None) -> Examples:
     if isinstance(dataset, IterableDataset) or not hasattr(dataset, "__len__"):
         if not isinstance(dataset, Iterable):
             raise InputError(f"data must be {_FORMS}, not {type(dataset).__name__}")
-        return Indexed(Spool(dataset, limit), collate)
+        return MapDataset(CachedStream(dataset, limit), collate)
     if limit and limit < len(dataset):
         dataset = Subset(
             dataset, np.random.RandomState(0).permutation(len(dataset))[:limit].tolist()
@@ -94,7 +94,7 @@ def _examples(given: Any, workers: int | None, limit: int | None) -> Examples:
     if collate is default_collate and type(dataset) is Subset:  # noqa: SIM102
         if type(dataset.dataset) is TensorDataset:
             return Arrays(dataset.dataset[torch.as_tensor(dataset.indices, dtype=torch.int64)])
-    examples = Indexed(dataset, collate)
+    examples = MapDataset(dataset, collate)
     return Workers(examples, workers, init) if workers else examples
 
 
@@ -112,7 +112,7 @@ def _sampled(loader: DataLoader[Any]) -> Any:
     return Subset(loader.dataset, sorted(set(map(int, drawn))))
 
 
-class Spool:
+class CachedStream:
     """Shuffling, holding out and resuming all need samples by number, which a stream lacks."""
 
     def __init__(self, stream: Iterable[Any], limit: int | None) -> None:

@@ -30,18 +30,18 @@ _SAME_EVERYWHERE = (
 _TASK_OF_LOSS: dict[str | None, TaskKind] = {"mse": "regression", "cross_entropy": "classification"}
 
 
-class Holding(Protocol):
+class FileContent(Protocol):
     """The content of one file or folder. Equal digests mean equal content."""
 
     digest: str
     target: Target
 
 
-Held = TypeVar("Held", bound=Holding)
+Content = TypeVar("Content", bound=FileContent)
 Encoding = TypeVar("Encoding", ArrayEncoding, TableEncoding)
 
 
-class FileSource(Source, Generic[Held, Encoding]):
+class FileSource(Source, Generic[Content, Encoding]):
     """Peers that hold the same content split it, and a peer whose content is its own keeps it all.
 
     The path cannot tell which is the case: `data.csv` is one file under `launch`, and may be a
@@ -49,8 +49,8 @@ class FileSource(Source, Generic[Held, Encoding]):
     """
 
     encoding_type: type[Encoding]
-    train: Held
-    test: Held | None
+    train: Content
+    test: Content | None
 
     def __init__(self, topology: Topology, peer_id: str) -> None:
         self.topology, self.peer_id = topology, peer_id
@@ -61,20 +61,20 @@ class FileSource(Source, Generic[Held, Encoding]):
         raise NotImplementedError
 
     def examples(
-        self, held: Held, rows: np.ndarray, targets: Tensor, encoding: Encoding
+        self, content: Content, rows: np.ndarray, targets: Tensor, encoding: Encoding
     ) -> Examples:
-        """`rows` of `held`, whose encoded targets are `targets`."""
+        """`rows` of `content`, whose encoded targets are `targets`."""
         raise NotImplementedError
 
     def agree_on_classes(self, gate: Gate) -> list[str] | None:
-        targets = [held.target for held in (self.train, self.test) if held]
+        targets = [content.target for content in (self.train, self.test) if content]
         return agree_on_classes(gate, targets, self.task, self.spec.match_case)
 
-    def read_both(self, read: Callable[[Any], Held]) -> None:
+    def read_both(self, read: Callable[[Any], Content]) -> None:
         self.train = read(self.topology.resolve(str(self.spec.path)))
         self.test = read(self.topology.resolve(self.spec.test)) if self.spec.test else None
 
-    def manner(self) -> dict[str, str]:
+    def shared_settings(self) -> dict[str, str]:
         return {key: str(getattr(self.spec, key)) for key in _SAME_EVERYWHERE}
 
     def agree(self, gate: Gate) -> dict[str, Any]:
@@ -87,7 +87,7 @@ class FileSource(Source, Generic[Held, Encoding]):
         classes = self.agree_on_classes(gate)
         inputs, classes = self._inherited(gate, self.agree_on_inputs(gate), classes)
         task = f"classification into {len(classes)} classes" if classes else "regression"
-        self.say(f"the task is {task}")
+        self.log(f"the task is {task}")
         return {
             "inputs": inputs.model_dump(mode="json"),
             "classes": classes,
@@ -112,7 +112,7 @@ class FileSource(Source, Generic[Held, Encoding]):
             test = self.examples(self.test, rows, targets[rows], encoding)
         return LocalData(train, test, len(classes) if classes else None)
 
-    def say(self, message: str, level: int = logging.INFO) -> None:
+    def log(self, message: str, level: int = logging.INFO) -> None:
         log.log(level, "%s", message, extra={"peer": self.peer_id})
 
     def _inherited(
@@ -126,8 +126,8 @@ class FileSource(Source, Generic[Held, Encoding]):
             with suppress(ValidationError):
                 own = self.encoding_type.model_validate(card.inputs), card.classes
         encoding: Any = self.encoding_type
-        told = gate.share(Fact.SETTINGS, own, tuple[encoding, list[str] | None] | None)
-        earlier, known = next(filter(None, told.values()), (inputs, classes))
+        shared = gate.share(Fact.SETTINGS, own, tuple[encoding, list[str] | None] | None)
+        earlier, known = next(filter(None, shared.values()), (inputs, classes))
         if (
             classes
             and known

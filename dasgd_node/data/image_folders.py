@@ -96,7 +96,7 @@ def decode(file: str, height: int, width: int, channels: int) -> np.ndarray:
     return pixels.reshape(height, width, channels)
 
 
-class Pictures:
+class ImageFiles:
     """Image files, decoded when first asked for. As many as fit in the cache stay decoded."""
 
     def __init__(
@@ -136,7 +136,7 @@ class Pictures:
 
 
 @dataclass
-class HeldFolder:
+class FolderContent:
     digest: str
     target: Target
     files: list[str]
@@ -144,7 +144,7 @@ class HeldFolder:
     size: tuple[int, int]
 
 
-class ImageFolderSource(FileSource[HeldFolder, ArrayEncoding]):
+class ImageFolderSource(FileSource[FolderContent, ArrayEncoding]):
     encoding_type = ArrayEncoding
 
     def __init__(self, topology: Topology, peer_id: str) -> None:
@@ -169,12 +169,12 @@ class ImageFolderSource(FileSource[HeldFolder, ArrayEncoding]):
         )
 
     def examples(
-        self, held: HeldFolder, rows: np.ndarray, targets: Tensor, encoding: ArrayEncoding
+        self, content: FolderContent, rows: np.ndarray, targets: Tensor, encoding: ArrayEncoding
     ) -> Examples:
-        files = [held.files[row] for row in rows.tolist()]
-        return Pictures(files, targets, encoding, self.spec.augment, self.spec.workers)
+        files = [content.files[row] for row in rows.tolist()]
+        return ImageFiles(files, targets, encoding, self.spec.augment, self.spec.workers)
 
-    def _read(self, folder: Path) -> HeldFolder:
+    def _read(self, folder: Path) -> FolderContent:
         listing = entries(folder)
         classes = {entry.name: list(image_files(entry.path)) for entry in listing if entry.is_dir()}
         files = [file for members in classes.values() for file in members]
@@ -182,7 +182,7 @@ class ImageFolderSource(FileSource[HeldFolder, ArrayEncoding]):
             raise InputError(f"{folder} has no images in class folders, such as cat/1.jpg")
         if loose := [entry.name for entry in listing if is_image(entry.name) and entry.is_file()]:
             message = f"{folder}: {len(loose)} images in no class folder are left out ({loose[0]})"
-            self.say(message, logging.WARNING)
+            self.log(message, logging.WARNING)
         digest, sizes = hashlib.sha256(), []
         start = len(str(folder))
         digest.update(os.fsencode("\n".join(file[start:] for file in files).replace(os.sep, "/")))
@@ -195,7 +195,7 @@ class ImageFolderSource(FileSource[HeldFolder, ArrayEncoding]):
         members = np.repeat(np.arange(len(names)), list(map(len, classes.values())))
         target = Target(str(folder), pa.array(names).take(members), None)
         height, width = np.median(sizes, axis=0).astype(int).tolist()
-        return HeldFolder(digest.hexdigest(), target, files, (height, width))
+        return FolderContent(digest.hexdigest(), target, files, (height, width))
 
 
 def _is_a_part(name: str, folder: str) -> bool:

@@ -29,12 +29,12 @@ class Moments(BaseModel):
 
     @classmethod
     def pooled(cls, parts: Iterable["Moments"]) -> "Moments":
-        told = [part for part in parts if part.count]
-        if not told:
+        shared = [part for part in parts if part.count]
+        if not shared:
             return cls()
-        counts = np.array([part.count for part in told])
+        counts = np.array([part.count for part in shared])
         shares = counts / counts.sum()
-        means, variances = np.array([(part.mean, part.variance) for part in told]).swapaxes(0, 1)
+        means, variances = np.array([(part.mean, part.variance) for part in shared]).swapaxes(0, 1)
         mean = shares @ means
         variance = shares @ (variances + (means - mean) ** 2)
         return cls(count=int(counts.sum()), mean=mean.tolist(), variance=variance.tolist())

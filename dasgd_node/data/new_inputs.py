@@ -15,9 +15,9 @@ import torch
 
 from dasgd_node.data.array_encoding import ArrayEncoding
 from dasgd_node.data.card import Card
-from dasgd_node.data.columns import Reader
+from dasgd_node.data.columns import ColumnReader
 from dasgd_node.data.csv_file import parse_table, read_bytes
-from dasgd_node.data.image_folders import Pictures, image_files, is_image
+from dasgd_node.data.image_folders import ImageFiles, image_files, is_image
 from dasgd_node.data.npz import INPUTS, TARGETS, as_samples, pick, read_arrays
 from dasgd_node.data.source import Arrays, Examples
 from dasgd_node.data.table_encoding import TableEncoding
@@ -71,7 +71,9 @@ def _rows(encoding: TableEncoding, given: Any, decimal: Decimal | None) -> NewIn
         table = parse_table(_as_csv(given).encode(), "the input", names)
         decimal = decimal or "point"
     rows = np.arange(len(table.rows))
-    examples = encoding.rows(Reader(table, encoding.missing, decimal), rows, torch.zeros(len(rows)))
+    examples = encoding.rows(
+        ColumnReader(table, encoding.missing, decimal), rows, torch.zeros(len(rows))
+    )
     return NewInputs(examples, "row", table.rows.tolist())
 
 
@@ -101,7 +103,7 @@ def _images(encoding: ArrayEncoding | None, paths: list[Path]) -> NewInputs:
     files = [f for path in paths for f in (image_files(path) if path.is_dir() else [str(path)])]
     if not files:
         raise InputError(f"{paths[0]} holds no images")
-    return NewInputs(Pictures(files, torch.zeros(len(files)), encoding), "file", files)
+    return NewInputs(ImageFiles(files, torch.zeros(len(files)), encoding), "file", files)
 
 
 def _as_array(given: Any) -> np.ndarray:
@@ -123,7 +125,7 @@ def _numbers_in(path: Path, decimal: Decimal | None) -> np.ndarray:
     numbered = list(table.columns) == list(map(str, range(len(table.columns))))
     if not numbered and all(re.fullmatch(r"[-+]?[.,]?\d[-+\d.,e]*", key) for key in table.columns):
         raise InputError(f"{path} needs a header row above its numbers")
-    numbers = Reader(table, None, decimal).numbers
+    numbers = ColumnReader(table, None, decimal).numbers
     columns = [cells for key, cells in table.columns.items() if key not in TARGETS]
     if not columns:
         raise InputError(f"{path} has only a target column")

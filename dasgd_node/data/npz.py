@@ -69,24 +69,24 @@ def as_samples(array: np.ndarray, where: str) -> Tensor:
 
 
 @dataclass
-class HeldArrays:
+class NpzContent:
     digest: str
     target: Target
     inputs: Tensor
 
 
-class NpzSource(FileSource[HeldArrays, ArrayEncoding]):
+class NpzSource(FileSource[NpzContent, ArrayEncoding]):
     encoding_type = ArrayEncoding
 
     def __init__(self, topology: Topology, peer_id: str) -> None:
         super().__init__(topology, peer_id)
         arrays = read_arrays(path := topology.resolve(str(self.spec.path)))
-        self.train, self.test = self._held(arrays, path, "train"), None
+        self.train, self.test = self._content(arrays, path, "train"), None
         if self.spec.test:
             arrays = read_arrays(path := topology.resolve(self.spec.test))
         has_test = pick(arrays, INPUTS, "test") is not None
         if self.spec.test or has_test:
-            self.test = self._held(arrays, path, "test" if has_test else "train")
+            self.test = self._content(arrays, path, "test" if has_test else "train")
 
     def agree_on_classes(self, gate: Gate) -> list[str] | None:
         """Numbered classes keep their numbers, which the user's own model may rely on."""
@@ -100,8 +100,8 @@ class NpzSource(FileSource[HeldArrays, ArrayEncoding]):
     def agree_on_inputs(self, gate: Gate) -> ArrayEncoding:
         inputs = self.train.inputs
         own = list(inputs.shape[1:]), inputs.dtype == torch.uint8
-        told = gate.share(Fact.SIZES, own, tuple[list[int], bool])
-        for peer, other in told.items():
+        shared = gate.share(Fact.SIZES, own, tuple[list[int], bool])
+        for peer, other in shared.items():
             if other != own:
                 found = [f"{'bytes' if b else 'numbers'} of shape {s}" for s, b in (own, other)]
                 raise InputError(f"samples are {found[0]} at {self.peer_id}, {found[1]} at {peer}")
@@ -119,11 +119,11 @@ class NpzSource(FileSource[HeldArrays, ArrayEncoding]):
         return encoding
 
     def examples(
-        self, held: HeldArrays, rows: np.ndarray, targets: Tensor, encoding: ArrayEncoding
+        self, content: NpzContent, rows: np.ndarray, targets: Tensor, encoding: ArrayEncoding
     ) -> Examples:
-        if (shape := list(held.inputs.shape[1:])) != encoding.shape:
-            raise InputError(f"{held.target.where} has samples of {shape}, not {encoding.shape}")
-        inputs = held.inputs if len(rows) == len(held.inputs) else held.inputs[rows]
+        if (shape := list(content.inputs.shape[1:])) != encoding.shape:
+            raise InputError(f"{content.target.where} has samples of {shape}, not {encoding.shape}")
+        inputs = content.inputs if len(rows) == len(content.inputs) else content.inputs[rows]
         return Arrays((inputs, targets), partial(encoding.inputs, augment=self.spec.augment))
 
     def _standardise(self, encoding: ArrayEncoding, gate: Gate) -> None:
@@ -141,7 +141,7 @@ class NpzSource(FileSource[HeldArrays, ArrayEncoding]):
             raise InputError(f"no peer has the {FEWEST_ROWS} samples that scaling them takes")
         encoding.mean, encoding.deviation = moments.mean, moments.deviation
 
-    def _held(self, arrays: dict[str, np.ndarray], path: Path, part: str) -> HeldArrays:
+    def _content(self, arrays: dict[str, np.ndarray], path: Path, part: str) -> NpzContent:
         names = (self.spec.target,) if self.spec.target else TARGETS
         x, y = pick(arrays, INPUTS, part), pick(arrays, names, part)
         if x is None or y is None:
@@ -151,7 +151,7 @@ class NpzSource(FileSource[HeldArrays, ArrayEncoding]):
             raise InputError(f"{path} has {len(x)} inputs, but targets of shape {y.shape}")
         digest = hashlib.sha256(inputs.numpy().data)
         digest.update(y.tobytes())
-        return HeldArrays(digest.hexdigest(), self._target(y, f"the target of {path}"), inputs)
+        return NpzContent(digest.hexdigest(), self._target(y, f"the target of {path}"), inputs)
 
     def _target(self, y: np.ndarray, where: str) -> Target:
         y = y.ravel() if y.size == len(y) else y

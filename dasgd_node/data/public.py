@@ -16,7 +16,7 @@ from torch import Tensor
 
 from dasgd_node.data.array_encoding import ArrayEncoding
 from dasgd_node.data.partitions import own_rows
-from dasgd_node.data.source import Arrays, LocalData, Ready, Source
+from dasgd_node.data.source import Arrays, LocalData, PreparedSource, Source
 from dasgd_node.errors import InputError, blaming
 from dasgd_node.topology.data import Data
 
@@ -62,7 +62,7 @@ def public_source(spec: Data, path: Path, seed: int, index: int, count: int) -> 
     prepare = partial(encoding.inputs, augment=spec.augment)
     classes = train.classes or list(map(str, range(train.labels.max() + 1)))
     data = LocalData(Arrays(own, prepare), Arrays(tested, prepare), len(classes))
-    return Ready(data, {"inputs": encoding.model_dump(mode="json"), "classes": classes})
+    return PreparedSource(data, {"inputs": encoding.model_dump(mode="json"), "classes": classes})
 
 
 def _encoding(name: str, shape: list[int]) -> ArrayEncoding:

@@ -41,7 +41,7 @@ class LocalData:
 class Source:
     """One peer's data, read but not yet encoded."""
 
-    def manner(self) -> dict[str, str]:
+    def shared_settings(self) -> dict[str, str]:
         """The keys of `data` that must be equal at all peers before they can `agree`."""
         return {}
 
@@ -61,7 +61,7 @@ class Source:
 
 
 @dataclass(frozen=True)
-class Ready(Source):
+class PreparedSource(Source):
     """Data that needs no agreement."""
 
     data: LocalData

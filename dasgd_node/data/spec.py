@@ -21,7 +21,7 @@ BATCH_SIZES = (8, 64)
 ITERATIONS_AN_EPOCH = 32
 
 
-class Description(BaseModel):
+class DataSummary(BaseModel):
     """What a peer tells the others about its encoded samples."""
 
     model_config = ConfigDict(allow_inf_nan=False)
@@ -60,13 +60,13 @@ class DataSpec(BaseModel):
         return sum(passes) / sum(counts)
 
 
-def describe(data: LocalData, loss: str | None, sizes_model: bool) -> Description:
+def summarise(data: LocalData, loss: str | None, sizes_model: bool) -> DataSummary:
     """Look at a peer's data. Only a built-in model needs to know the input shape and classes."""
     count = len(data.train)
     first = next(in_chunks(data.train, np.arange(1), 1))
     target = first.target
     real = isinstance(target, Tensor) and target.is_floating_point()
-    found = Description(
+    found = DataSummary(
         samples=count,
         shape=None,
         outputs=None,
@@ -104,7 +104,7 @@ def _by_output(target: Tensor) -> Tensor:
 
 
 def agreed_spec(
-    topology: Topology, preprocessing: dict[str, Any], peers: dict[str, Description]
+    topology: Topology, preprocessing: dict[str, Any], peers: dict[str, DataSummary]
 ) -> DataSpec:
     """Combine all peers' descriptions."""
     (first_id, first), *_ = peers.items()
@@ -122,7 +122,7 @@ def agreed_spec(
     target = Moments.pooled(peer.target for peer in peers.values())
     return DataSpec(
         preprocessing=preprocessing,
-        samples={peer: told.samples for peer, told in peers.items()},
+        samples={peer: shared.samples for peer, shared in peers.items()},
         shape=shape,
         outputs=max(peer.outputs or 0 for peer in peers.values()) or None,
         loss=first.loss,

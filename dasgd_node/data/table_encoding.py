@@ -9,10 +9,10 @@ import torch
 from pydantic import BaseModel, ConfigDict
 from torch import Tensor
 
-from dasgd_node.data.columns import ColumnSummary, Reader
+from dasgd_node.data.columns import ColumnReader, ColumnSummary
 from dasgd_node.data.csv_file import column_key
 from dasgd_node.data.moments import FEWEST_ROWS, Moments
-from dasgd_node.data.words import Coded, vocabulary
+from dasgd_node.data.words import Categorical, vocabulary
 from dasgd_node.errors import InputError
 
 _HOLDS = {"number": "numbers", "date": "dates", "category": "words", "identifier": "words"}
@@ -36,7 +36,7 @@ class Feature(BaseModel):
 
 
 @dataclass(frozen=True)
-class Rows:
+class EncodedRows:
     """Each column sets one input of a row, so one-hot inputs exist only a batch at a time."""
 
     slots: np.ndarray
@@ -64,7 +64,7 @@ class TableEncoding(BaseModel):
         """Equal for two encodings that can read the same data."""
         return [(column_key(feature.name), feature.kind) for feature in self.columns]
 
-    def rows(self, reader: Reader, rows: np.ndarray, targets: Tensor) -> Rows:
+    def rows(self, reader: ColumnReader, rows: np.ndarray, targets: Tensor) -> EncodedRows:
         """A missing number counts as the mean, and an unknown category sets no input."""
         slots = np.empty((len(rows), len(self.columns)), np.int32)
         values = np.empty(slots.shape)
@@ -73,7 +73,9 @@ class TableEncoding(BaseModel):
             cells = reader.table.column(feature.name)
             if feature.kind == "category":
                 gaps = ~reader.present(cells, numeric=False)[rows]
-                codes = Coded.of(cells.text).places_in(feature.categories, self.match_case)[rows]
+                codes = Categorical.of(cells.text).places_in(feature.categories, self.match_case)[
+                    rows
+                ]
                 slot, value = codes.clip(0), codes >= 0
             else:
                 read = reader.quantities(cells, feature.kind)[rows]
@@ -82,7 +84,7 @@ class TableEncoding(BaseModel):
             slots[:, place] = start + np.where(gaps, feature.width - 1, slot)
             values[:, place] = np.where(gaps, feature.flags_missing, value)
             start += feature.width
-        return Rows(slots, values, start, targets)
+        return EncodedRows(slots, values, start, targets)
 
 
 def agree_on_columns(
@@ -90,8 +92,8 @@ def agree_on_columns(
 ) -> tuple[list[Feature], list[str]]:
     """The features in alphabetical order, and each column that is left out with the reason."""
     features, left_out = [], []
-    for key in sorted({key for reports in peers.values() for key in reports}):
-        holders = {peer: reports[key] for peer, reports in peers.items() if key in reports}
+    for key in sorted({key for summaries in peers.values() for key in summaries}):
+        holders = {peer: summaries[key] for peer, summaries in peers.items() if key in summaries}
         name, found = next(iter(holders.values())).name, _combine(holders, match_case)
         if isinstance(found, Feature) and len(holders) < len(peers):
             lacking = ", ".join(peer for peer in peers if peer not in holders)
@@ -112,9 +114,9 @@ def agree_on_columns(
 
 def _combine(holders: Mapping[str, ColumnSummary], match_case: bool | None) -> Feature | str:
     """A column's feature, or why it has none."""
-    reports = list(holders.values())
-    name, gaps = reports[0].name, any(report.gaps for report in reports)
-    kinds = {report.kind for report in reports} - {"empty"}
+    summaries = list(holders.values())
+    name, gaps = summaries[0].name, any(summary.gaps for summary in summaries)
+    kinds = {summary.kind for summary in summaries} - {"empty"}
     holds = {_HOLDS[r.kind]: peer for peer, r in holders.items() if r.kind != "empty"}
     if len(holds) > 1:
         found = " and ".join(f"{what} at {peer}" for what, peer in holds.items())
@@ -127,10 +129,10 @@ def _combine(holders: Mapping[str, ColumnSummary], match_case: bool | None) -> F
     if "identifier" in kinds:
         return "an identifier or free text"
     if "category" in kinds:
-        if words := vocabulary((word for r in reports for word in r.categories), match_case):
+        if words := vocabulary((word for r in summaries for word in r.categories), match_case):
             return Feature(name=name, kind="category", categories=words, flags_missing=gaps)
         return "its values hardly recur"
-    if not (moments := Moments.pooled(report.moments for report in reports)).count:
+    if not (moments := Moments.pooled(summary.moments for summary in summaries)).count:
         return f"no peer has {FEWEST_ROWS} values"
     return Feature(
         name=name,

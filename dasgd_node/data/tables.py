@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow.compute as pc
 from torch import Tensor
 
-from dasgd_node.data.columns import ColumnSummary, Reader
+from dasgd_node.data.columns import ColumnReader, ColumnSummary
 from dasgd_node.data.csv_file import Cells, column_key, mask, parse_table, read_bytes
 from dasgd_node.data.files import FileSource
 from dasgd_node.data.quantities import looks_numeric
@@ -25,13 +25,13 @@ _NAMES_OF_CLASSES = {"class", "label", "category", "class id", "label id", "cate
 
 
 @dataclass
-class HeldTable:
+class CsvContent:
     digest: str
     target: Target
-    reader: Reader
+    reader: ColumnReader
 
 
-class CsvSource(FileSource[HeldTable, TableEncoding]):
+class CsvSource(FileSource[CsvContent, TableEncoding]):
     encoding_type = TableEncoding
 
     def __init__(self, topology: Topology, peer_id: str) -> None:
@@ -41,8 +41,8 @@ class CsvSource(FileSource[HeldTable, TableEncoding]):
         reader = self.train.reader
         unused = {column_key(name) for name in [*(spec.ignore or []), str(spec.target)]}
         categorical = {column_key(name) for name in spec.categorical or []}
-        self._reports = {
-            key: reader.report(cells, key in categorical, spec.match_case)
+        self._summaries = {
+            key: reader.summary(cells, key in categorical, spec.match_case)
             for key, cells in reader.table.columns.items()
             if key not in unused
         }
@@ -50,37 +50,40 @@ class CsvSource(FileSource[HeldTable, TableEncoding]):
     def agree_on_inputs(self, gate: Gate) -> TableEncoding:
         spec = self.spec
         self._check_listed_columns(gate)
-        reports = gate.share(Fact.COLUMNS, self._reports, dict[str, ColumnSummary])
-        features, left_out = agree_on_columns(reports, spec.match_case)
+        summaries = gate.share(Fact.COLUMNS, self._summaries, dict[str, ColumnSummary])
+        features, left_out = agree_on_columns(summaries, spec.match_case)
         if left_out:
             mend = "data.categorical takes a column in, and data.ignore silences this"
-            self.say(f"columns left out: {', '.join(left_out):.1000}; {mend}", logging.WARNING)
+            self.log(f"columns left out: {', '.join(left_out):.1000}; {mend}", logging.WARNING)
         # Each peer reads its file by its own list, and predictions use the first peer's.
         missing, *_ = gate.share(Fact.SETTINGS, spec.missing, list[str] | None).values()
         return TableEncoding(columns=features, missing=missing, match_case=spec.match_case)
 
     def examples(
-        self, held: HeldTable, rows: np.ndarray, targets: Tensor, encoding: TableEncoding
+        self, content: CsvContent, rows: np.ndarray, targets: Tensor, encoding: TableEncoding
     ) -> Examples:
-        return encoding.rows(held.reader, rows, targets)
+        return encoding.rows(content.reader, rows, targets)
 
     def _check_listed_columns(self, gate: Gate) -> None:
         """A misspelt name under `ignore` would let the column in. Another peer may hold it."""
         columns = self.train.reader.table.columns
         listed = [*(self.spec.ignore or []), *(self.spec.categorical or [])]
-        told = gate.share(
+        shared = gate.share(
             Fact.COLUMNS, [name for name in listed if column_key(name) in columns], list[str]
         )
-        found = {column_key(name) for names in told.values() for name in names}
+        found = {column_key(name) for names in shared.values() for name in names}
         for name in listed:
             if column_key(name) not in found:
                 mend = suggestion(column_key(name), columns)
                 raise InputError(f"no peer has the column '{name}' that `data` lists; {mend:.300}")
 
-    def _read(self, path: Path) -> HeldTable:
+    def _read(self, path: Path) -> CsvContent:
         spec, content = self.spec, read_bytes(path)
         table = parse_table(content, str(path), [str(spec.target)])
-        reader, cells = Reader(table, spec.missing, spec.decimal), table.column(str(spec.target))
+        reader, cells = (
+            ColumnReader(table, spec.missing, spec.decimal),
+            table.column(str(spec.target)),
+        )
         given = cells.where(reader.present(cells, numeric=True))
         numeric = self.task == "regression" or (self.task is None and _is_quantity(given))
         if not (labelled := reader.present(cells, numeric)).any():
@@ -90,14 +93,14 @@ class CsvSource(FileSource[HeldTable, TableEncoding]):
                 _refuse_na(cells)
             first, count = cells.rows[labelled.argmin()], (~labelled).sum()
             message = f"{path}: {count:,} rows have no target and are left out, first row {first}"
-            self.say(message, logging.WARNING)
-            reader = Reader(table.where(labelled), spec.missing, spec.decimal)
+            self.log(message, logging.WARNING)
+            reader = ColumnReader(table.where(labelled), spec.missing, spec.decimal)
             cells = reader.table.column(cells.name)
         mend = "correct it, or set `task: classification` if the target holds classes"
         numbers = reader.numbers.read(cells, mend) if numeric else None
         codes = column_key(cells.name) in _NAMES_OF_CLASSES
         target = Target(f"'{cells.name}' in {path}", cells.text, numbers, codes)
-        return HeldTable(hashlib.sha256(content).hexdigest(), target, reader)
+        return CsvContent(hashlib.sha256(content).hexdigest(), target, reader)
 
 
 def _is_quantity(cells: Cells) -> bool:

@@ -10,7 +10,7 @@ import torch
 from pydantic import BaseModel
 from torch import Tensor
 
-from dasgd_node.data.words import Coded, vocabulary
+from dasgd_node.data.words import Categorical, vocabulary
 from dasgd_node.errors import InputError
 from dasgd_node.privacy.gate import Fact, Gate
 from dasgd_node.topology.data import TaskKind
@@ -34,10 +34,10 @@ class Target:
         return len(self.text if self.numbers is None else self.numbers)  # type: ignore[arg-type]
 
     @cached_property
-    def labels(self) -> Coded:
+    def labels(self) -> Categorical:
         if self.text is None:
             raise InputError(f"{self.where} has several values a sample, so it holds no classes")
-        return Coded.of(self.text)
+        return Categorical.of(self.text)
 
     def encoded(self, classes: Sequence[str] | None, match_case: bool | None) -> Tensor:
         if classes is None:
@@ -84,8 +84,8 @@ def agree_on_classes(
     if (task or _likely_task(list(kinds.values()))) == "regression":
         return None
     own = [label for target in targets for label in _labels(target, match_case, task)]
-    told = gate.share(Fact.CLASSES, own, list[str]).values()
-    classes = vocabulary((label for labels in told for label in labels), match_case)
+    shared = gate.share(Fact.CLASSES, own, list[str]).values()
+    classes = vocabulary((label for labels in shared for label in labels), match_case)
     if len(classes) < 2:
         raise InputError(f"all peers together have one class, '{classes[0]}'; two are needed")
     return classes

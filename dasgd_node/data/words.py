@@ -35,14 +35,14 @@ def vocabulary(words: Iterable[str], match_case: bool | None) -> list[str]:
 
 
 @dataclass(frozen=True)
-class Coded:
+class Categorical:
     """A column of words, as its different spellings and each row's place among them."""
 
     spellings: list[str]
     codes: np.ndarray
 
     @classmethod
-    def of(cls, text: pa.Array) -> "Coded":
+    def of(cls, text: pa.Array) -> "Categorical":
         coded = text.dictionary_encode()
         return cls(coded.dictionary.to_pylist(), np.asarray(coded.indices))
 

@@ -12,7 +12,7 @@ from dasgd_node.data.catalogue import read_source
 from dasgd_node.data.factories import sources_of
 from dasgd_node.data.seeds import derive
 from dasgd_node.data.source import LocalData, Source
-from dasgd_node.data.spec import DataSpec, Description, agreed_spec, describe
+from dasgd_node.data.spec import DataSpec, DataSummary, agreed_spec, summarise
 from dasgd_node.errors import InputError
 from dasgd_node.models.blueprint import Blueprint
 from dasgd_node.models.devices import pick_device
@@ -54,7 +54,7 @@ class Task:
 
     def negotiate(self, gate: Gate) -> DataSpec:
         """Agree with all peers on what the data means."""
-        own = self._source.manner()
+        own = self._source.shared_settings()
         for peer, theirs in gate.share(Fact.SETTINGS, own, dict[str, str]).items():
             if key := next((key for key in own | theirs if own.get(key) != theirs.get(key)), None):
                 raise InputError(
@@ -63,8 +63,10 @@ class Task:
                 )
         preprocessing = self._source.agree(gate)
         loss = "given" if self._given.loss else self._topology.training.loss
-        told = describe(self._open(preprocessing), loss, sizes_model=self._model is None)
-        spec = agreed_spec(self._topology, preprocessing, gate.share(Fact.SIZES, told, Description))
+        shared = summarise(self._open(preprocessing), loss, sizes_model=self._model is None)
+        spec = agreed_spec(
+            self._topology, preprocessing, gate.share(Fact.SIZES, shared, DataSummary)
+        )
         if self._topology.training.batch_size == "auto":
             # Only the model shows whether it is heavy enough to want a smaller one.
             wanted = self.learner(spec).samples.batch_size

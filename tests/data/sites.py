@@ -57,18 +57,18 @@ def network(paths, data, **sections):
 
 @dataclass
 class Agreed:
-    terms: DataSpec
+    spec: DataSpec
     data: list
     # Every note that any peer sent, as JSON.
     sent: str
 
     @property
     def columns(self):
-        return {column["name"]: column for column in self.terms.preprocessing["inputs"]["columns"]}
+        return {column["name"]: column for column in self.spec.preprocessing["inputs"]["columns"]}
 
     @property
     def classes(self):
-        return self.terms.preprocessing["classes"]
+        return self.spec.preprocessing["classes"]
 
     def everything(self, peer=0, part="train"):
         examples = getattr(self.data[peer], part)
@@ -101,6 +101,6 @@ def agreed(document, folder):
     for error in (future.exception() for future in futures):
         if error and not isinstance(error, threading.BrokenBarrierError):
             raise error
-    terms = futures[0].result()
-    assert all(future.result() == terms for future in futures)
-    return Agreed(terms, [task._open(terms.preprocessing) for task in tasks], "\n".join(sent))
+    spec = futures[0].result()
+    assert all(future.result() == spec for future in futures)
+    return Agreed(spec, [task._open(spec.preprocessing) for task in tasks], "\n".join(sent))

@@ -105,7 +105,7 @@ REFUSED = {
 @pytest.mark.parametrize("form", SAME)
 def test_a_file_saved_another_way_gives_the_same_inputs(tmp_path, form):
     clean, other = read(tmp_path, CLEAN), read(tmp_path, SAME[form])
-    assert clean.terms.shape == [5]
+    assert clean.spec.shape == [5]
     assert other.classes == clean.classes == ["no", "yes"]
     assert all(map(torch.equal, other.everything(), clean.everything()))
 

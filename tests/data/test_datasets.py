@@ -9,7 +9,7 @@ import pytest
 import torch
 from torch.utils import data
 
-from dasgd_node.data.batches import Schedule, in_chunks
+from dasgd_node.data.batches import BatchSampler, in_chunks
 from dasgd_node.data.datasets import given_source
 from dasgd_node.errors import InputError
 from tests.harness import ring, summary
@@ -39,7 +39,7 @@ def test_workers_give_the_batches_of_the_node_itself_in_any_order():
     before = set(psutil.Process().children())
     source = given_source(data.DataLoader(noisy_dataset(), num_workers=2))
     parallel, rows = source.open({}).train, np.arange(40)
-    ours, theirs = (Schedule(e, rows, 8, seed=1) for e in (train_of(noisy_dataset()), parallel))
+    ours, theirs = (BatchSampler(e, rows, 8, seed=1) for e in (train_of(noisy_dataset()), parallel))
     readers = set()
     for iteration in (0, 1, 2, 9, 10, 1, 1):
         batch = theirs[iteration]
@@ -114,7 +114,7 @@ def test_a_dataset_larger_than_memory_is_read_only_where_a_batch_needs_it():
             self.reads += 1
             return torch.zeros(250_000), row % 2
 
-    Schedule(train_of(huge := Huge()), np.arange(len(huge)), 4, seed=0)[7]
+    BatchSampler(train_of(huge := Huge()), np.arange(len(huge)), 4, seed=0)[7]
     assert huge.reads == 4
 
 

@@ -7,7 +7,7 @@ from PIL import Image
 
 import dasgd_node
 from dasgd_node.data import image_folders
-from dasgd_node.data.batches import Schedule
+from dasgd_node.data.batches import BatchSampler
 from dasgd_node.data.image_folders import decode
 from dasgd_node.errors import InputError
 from tests.data.sites import agreed, network, write_image
@@ -79,7 +79,7 @@ def test_train_can_be_a_class(tmp_path):
 )
 def test_the_size_suits_the_images_and_the_model(tmp_path, model, keys, shape):
     root = colours(tmp_path / "a", ["blue", "red"], size=(200, 100))
-    assert agreed(network([root], FOLDER | keys, model=model), tmp_path).terms.shape == shape
+    assert agreed(network([root], FOLDER | keys, model=model), tmp_path).spec.shape == shape
 
 
 def test_deep_transparent_and_turned_images_look_as_a_viewer_shows_them(tmp_path):
@@ -96,7 +96,7 @@ def test_augmentation_varies_with_the_iteration_alone_and_spares_evaluation(tmp_
     plain = agreed(ring(1), tmp_path)
     varied = agreed(ring(1, data={"name": "digits", "augment": True}), tmp_path)
     assert torch.equal(plain.everything()[0], varied.everything()[0])
-    schedule = Schedule(varied.data[0].train, np.arange(1), 1, seed=0)
+    schedule = BatchSampler(varied.data[0].train, np.arange(1), 1, seed=0)
     images = [schedule[iteration].args[0] for iteration in [*range(200), 3]]
     assert torch.equal(images[3], images[-1])
     # Three shifts down, three across, and the mirror image of each.
@@ -112,7 +112,7 @@ def test_arrays_are_scaled_for_built_in_models_and_keep_their_class_numbers(tmp_
     pooled = torch.cat([both.everything(peer)[0] for peer in (0, 1)])
     assert pooled.mean(0).tolist() == pytest.approx([0, 0], abs=1e-9)
     assert pooled.std(0, correction=0).tolist() == pytest.approx([1, 1])
-    assert both.everything(1)[1][:2].tolist() == [1, 3] and both.terms.outputs == 4
+    assert both.everything(1)[1][:2].tolist() == [1, 3] and both.spec.outputs == 4
 
 
 @pytest.mark.parametrize("shape", [(8, 8), (8, 8, 3), (3, 8, 8)])

@@ -158,7 +158,7 @@ def test_the_task_is_decided_for_the_whole_network(tmp_path, first, second, task
     tables = [adding(patients(60, n), outcome=make) for n, make in enumerate((first, second))]
     both = sites(tmp_path, *tables, task=task)
     assert both.classes == classes
-    assert both.terms.loss == ("cross_entropy" if classes else "mse")
+    assert both.spec.loss == ("cross_entropy" if classes else "mse")
 
 
 @pytest.mark.parametrize("partition", [None, "dirichlet", "by-class", "paper"])
@@ -177,7 +177,7 @@ def test_peers_that_hold_the_same_file_split_it(tmp_path, partition):
 def test_only_equal_content_is_split_whatever_its_path(tmp_path):
     shared = patients(100, 0)
     three = sites(tmp_path, shared, patients(70, 1), shared)
-    assert list(three.terms.samples.values()) == [50, 70, 50]
+    assert list(three.spec.samples.values()) == [50, 70, 50]
 
 
 def test_keys_choose_which_columns_count_and_how(tmp_path):
