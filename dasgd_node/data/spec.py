@@ -1,6 +1,7 @@
 """What all peers agree on about the data before the first step."""
 
 import math
+from fractions import Fraction
 from typing import Any
 
 import numpy as np
@@ -55,9 +56,18 @@ class DataSpec(BaseModel):
     @property
     def epoch(self) -> float:
         """The iterations in which a sample is seen once, on average over the samples."""
+        return float(self._epoch)
+
+    def iterations(self, epochs: float) -> int:
+        """The iterations that `epochs` take, with `epochs` read as the decimal that was typed."""
+        return math.ceil(Fraction(str(epochs)) * self._epoch)
+
+    @property
+    def _epoch(self) -> Fraction:
+        """Exact, since peers would stop at different iterations if their rounding differed."""
         counts = self.samples.values()
-        passes = (count * count / min(count, self.batch_size or count) for count in counts)
-        return sum(passes) / sum(counts)
+        passes = (Fraction(n * n, min(n, self.batch_size or n)) for n in counts)
+        return sum(passes, Fraction()) / sum(counts)
 
 
 def summarise(data: LocalData, loss: str | None, sizes_model: bool) -> DataSummary:
@@ -118,7 +128,7 @@ def agreed_spec(
         ):
             if ours != theirs:
                 raise InputError(f"the {what} differs: {ours} at {first_id}, {theirs} at {peer}")
-    counts = np.array([peer.samples for peer in peers.values()])
+    counts = [peer.samples for peer in peers.values()]
     target = Moments.pooled(peer.target for peer in peers.values())
     return DataSpec(
         preprocessing=preprocessing,
@@ -126,16 +136,16 @@ def agreed_spec(
         shape=shape,
         outputs=max(peer.outputs or 0 for peer in peers.values()) or None,
         loss=first.loss,
-        batch_size=_batch_size(topology, float(counts.mean())),
+        batch_size=_batch_size(topology, sum(counts) // len(counts)),
         target_mean=target.mean,
         target_scale=math.sqrt(np.mean(target.variance or 0)) or 1.0,
         real_targets=first.real,
     )
 
 
-def _batch_size(topology: Topology, samples_a_peer: float) -> int | None:
+def _batch_size(topology: Topology, samples_a_peer: int) -> int | None:
     wanted = topology.training.batch_size
     if wanted == "auto":
-        power = 2 ** math.floor(math.log2(samples_a_peer / ITERATIONS_AN_EPOCH))
-        return int(min(max(power, BATCH_SIZES[0]), BATCH_SIZES[1]))
+        power = 1 << max(samples_a_peer // ITERATIONS_AN_EPOCH, 1).bit_length() - 1
+        return min(max(power, BATCH_SIZES[0]), BATCH_SIZES[1])
     return None if wanted == "full" else wanted
