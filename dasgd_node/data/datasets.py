@@ -1,5 +1,11 @@
-"""The user's own Dataset, DataLoader or arrays."""
+"""The user's own Dataset, DataLoader, stream or arrays."""
 
+import itertools
+import pickle
+import shutil
+import tempfile
+import weakref
+from array import array
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -10,16 +16,18 @@ from torch import Tensor
 from torch.utils import data
 from torch.utils.data import DataLoader, IterableDataset, Subset, TensorDataset, default_collate
 
-from dasgd_node.data.source import Arrays, Examples, LocalData, Ready, Source
-from dasgd_node.data.spool import Spool
-from dasgd_node.data.workers import Workers
+from dasgd_node.data.source import Arrays, Examples, LocalData, PreparedSource, Source
+from dasgd_node.data.workers import Workers, pack
 from dasgd_node.errors import InputError, blaming
 
 _FORMS = "a Dataset, a DataLoader, (inputs, targets) or (train, test)"
+MAX_SAMPLES = 20_000_000
+# The share of the free disk space that a stream may take.
+DISK_SHARE = 0.5
 
 
 @dataclass(frozen=True)
-class Indexed:
+class MapDataset:
     """Any map-style Dataset."""
 
     dataset: Any
@@ -34,7 +42,7 @@ class Indexed:
         return self.collate([self.dataset[row] for row in rows.tolist()])
 
 
-class _Own(Ready):
+class _GivenSource(PreparedSource):
     def close(self) -> None:
         for examples in (self.data.train, self.data.test):
             if isinstance(examples, Workers):
@@ -47,7 +55,7 @@ def given_source(given: Any, workers: int | None = None, limit: int | None = Non
     train, test = given if paired else (given, None)
     with blaming("cannot read the data"):
         tested = None if test is None else _examples(test, workers, None)
-        return _Own(LocalData(_examples(train, workers, limit), tested))
+        return _GivenSource(LocalData(_examples(train, workers, limit), tested))
 
 
 def _are_arrays(given: Any) -> bool:
@@ -76,7 +84,7 @@ def _examples(given: Any, workers: int | None, limit: int | None) -> Examples:
     if isinstance(dataset, IterableDataset) or not hasattr(dataset, "__len__"):
         if not isinstance(dataset, Iterable):
             raise InputError(f"data must be {_FORMS}, not {type(dataset).__name__}")
-        return Indexed(Spool(dataset, limit), collate)
+        return MapDataset(CachedStream(dataset, limit), collate)
     if limit and limit < len(dataset):
         dataset = Subset(
             dataset, np.random.RandomState(0).permutation(len(dataset))[:limit].tolist()
@@ -86,7 +94,7 @@ def _examples(given: Any, workers: int | None, limit: int | None) -> Examples:
     if collate is default_collate and type(dataset) is Subset:  # noqa: SIM102
         if type(dataset.dataset) is TensorDataset:
             return Arrays(dataset.dataset[torch.as_tensor(dataset.indices, dtype=torch.int64)])
-    examples = Indexed(dataset, collate)
+    examples = MapDataset(dataset, collate)
     return Workers(examples, workers, init) if workers else examples
 
 
@@ -102,3 +110,28 @@ def _sampled(loader: DataLoader[Any]) -> Any:
         raise InputError("a run draws all samples equally often; put the weights in the loss")
     drawn = sampler if sampler is not None else (r for rows in loader.batch_sampler for r in rows)
     return Subset(loader.dataset, sorted(set(map(int, drawn))))
+
+
+class CachedStream:
+    """Shuffling, holding out and resuming all need samples by number, which a stream lacks."""
+
+    def __init__(self, stream: Iterable[Any], limit: int | None) -> None:
+        self._file = tempfile.TemporaryFile(prefix="dasgd-")  # noqa: SIM115
+        weakref.finalize(self, self._file.close)
+        self._starts = array("q")
+        room = DISK_SHARE * shutil.disk_usage(folder := tempfile.gettempdir()).free
+        for sample in itertools.islice(stream, limit):
+            self._starts.append(self._file.tell())
+            self._file.write(pack(sample))
+            if len(self._starts) > MAX_SAMPLES or self._starts[-1] > room:
+                raise InputError(
+                    f"the stream has over {MAX_SAMPLES:,} samples or would fill {folder}; "
+                    "set data.limit, or point TMPDIR at a larger disk"
+                )
+
+    def __len__(self) -> int:
+        return len(self._starts)
+
+    def __getitem__(self, row: int) -> Any:
+        self._file.seek(self._starts[row])
+        return pickle.load(self._file)

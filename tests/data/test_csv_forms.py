@@ -11,8 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dasgd_node.data.csv_file import Cells, parse_table
-from dasgd_node.data.dates import parse_dates
-from dasgd_node.data.numbers import as_numbers
+from dasgd_node.data.quantities import as_numbers, parse_dates
 from dasgd_node.errors import InputError
 from tests.data.sites import agreed
 from tests.harness import ring
@@ -106,7 +105,7 @@ REFUSED = {
 @pytest.mark.parametrize("form", SAME)
 def test_a_file_saved_another_way_gives_the_same_inputs(tmp_path, form):
     clean, other = read(tmp_path, CLEAN), read(tmp_path, SAME[form])
-    assert clean.terms.shape == [5]
+    assert clean.spec.shape == [5]
     assert other.classes == clean.classes == ["no", "yes"]
     assert all(map(torch.equal, other.everything(), clean.everything()))
 
