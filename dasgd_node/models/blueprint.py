@@ -9,8 +9,7 @@ from dasgd_node.data.factories import load_function
 from dasgd_node.data.seeds import seed_everything
 from dasgd_node.errors import InputError, blaming
 from dasgd_node.models.built_in import Shape, named_model
-from dasgd_node.models.vision import pretrained_weights
-from dasgd_node.models.weights import freeze, load_weights, read_weights
+from dasgd_node.models.weights import freeze, load_weights, pretrained_weights, read_weights
 from dasgd_node.topology.model import GIVEN, Model
 
 _SIZES = ("shape", "outputs")

@@ -1,15 +1,19 @@
-"""Built-in models, which size themselves to the data."""
+"""Built-in models and torchvision's classifiers, sized to the data."""
 
 import math
 from collections.abc import Callable, Sequence
 
+import torch
 from torch import nn
 
 from dasgd_node.errors import InputError
 from dasgd_node.models import paper
-from dasgd_node.models.vision import vision_model
 
 Shape = Sequence[int]
+
+# Without auxiliary heads these two give plain logits. Their weights expect the input transform.
+_INCEPTIONS = ("googlenet", "inception_v3")
+_INCEPTION_OPTIONS = {"aux_logits": False, "transform_input": True, "init_weights": True}
 
 
 def linear(shape: Shape, outputs: int) -> nn.Module:
@@ -49,6 +53,22 @@ def cnn(shape: Shape, outputs: int) -> nn.Module:
     return nn.Sequential(
         *layers, nn.AdaptiveAvgPool2d(2), nn.Flatten(), nn.Linear(4 * channels, outputs)
     )
+
+
+def vision_model(name: str, channels: int, outputs: int) -> nn.Module:
+    # torchvision is slow to import.
+    from torchvision.models import get_model
+
+    options = _INCEPTION_OPTIONS if name in _INCEPTIONS else {}
+    model: nn.Module = get_model(name, num_classes=outputs, **options)
+    if channels != 3:
+        first = next(layer for layer in model.modules() if isinstance(layer, nn.Conv2d))
+        first.in_channels = channels
+        first.weight = nn.Parameter(torch.empty(first.out_channels, channels, *first.kernel_size))
+        first.reset_parameters()
+        if name in _INCEPTIONS:
+            vars(model)["transform_input"] = False
+    return model
 
 
 _FOR_ANY_DATA: dict[str, Callable[[Shape, int], nn.Module]] = {

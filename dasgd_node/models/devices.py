@@ -1,6 +1,9 @@
-"""Where a node computes."""
+"""Where a node computes, and at what floating-point width."""
+
+import itertools
 
 import torch
+from torch import nn
 
 from dasgd_node.errors import InputError
 
@@ -24,3 +27,22 @@ def has_native_bfloat16(device: torch.device) -> bool:
     if device.type == "cuda":
         return torch.cuda.get_device_capability(device)[0] >= 8
     return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
+
+
+def narrow_tensors(model: nn.Module) -> dict[str, torch.dtype]:
+    """The 16-bit tensors, which are trained wider and saved as they came."""
+    tensors = model.state_dict().items()
+    return {name: t.dtype for name, t in tensors if t.is_floating_point() and t.itemsize < 4}
+
+
+def widen(model: nn.Module, least: torch.dtype) -> torch.dtype:
+    """Raise the model to `least`, or to its widest trained parameter, and return that width.
+
+    No tensor is ever narrowed, so what is not trained comes back exact.
+    """
+    trained = [parameter.dtype for parameter in model.parameters() if parameter.requires_grad]
+    dtype = max([least, *trained], key=lambda dtype: dtype.itemsize)
+    for tensor in itertools.chain(model.parameters(), model.buffers()):
+        if tensor.is_floating_point() and tensor.itemsize < dtype.itemsize:
+            tensor.data = tensor.data.to(dtype)
+    return dtype

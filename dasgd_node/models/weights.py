@@ -7,6 +7,7 @@ from pathlib import Path
 
 import safetensors.torch
 import torch
+from filelock import FileLock
 from torch import Tensor, nn
 
 from dasgd_node.errors import InputError
@@ -32,6 +33,22 @@ def read_weights(path: Path) -> dict[str, Tensor]:
         raise InputError(
             f"{path} is damaged or holds no plain state_dict; "
             "save one with torch.save(model.state_dict(), path)"
+        ) from None
+
+
+def pretrained_weights(name: str) -> dict[str, Tensor]:
+    """The default ImageNet weights, which torchvision downloads once and keeps."""
+    from torchvision.models import get_model
+
+    try:
+        (cache := Path(torch.hub.get_dir())).mkdir(parents=True, exist_ok=True)
+        # Local peers start together, and only one of them should download.
+        with FileLock(cache / ".download.lock", timeout=3600):
+            return dict(get_model(name, weights="DEFAULT", progress=False).state_dict())
+    except (OSError, RuntimeError) as error:
+        raise InputError(
+            f"cannot get the pretrained weights of {name} ({error}); "
+            "fetch them on another machine and name the file in model.weights"
         ) from None
 
 

@@ -14,14 +14,18 @@ from dasgd_node.data.samples import Samples
 from dasgd_node.data.seeds import derive, seed_torch
 from dasgd_node.data.spec import DataSpec
 from dasgd_node.errors import blaming
-from dasgd_node.models.devices import has_native_bfloat16
-from dasgd_node.objective.batchnorm import NetworkNorms, can_take_over
+from dasgd_node.models.devices import has_native_bfloat16, narrow_tensors, widen
+from dasgd_node.objective.batchnorm import (
+    NetworkNorms,
+    RunningStatistics,
+    batch_norms,
+    can_take_over,
+    enter_training,
+)
 from dasgd_node.objective.flat import FlatModel
 from dasgd_node.objective.losses import Measure, mse, with_classes_last
 from dasgd_node.objective.rescaling import Rescaling
-from dasgd_node.objective.running_statistics import RunningStatistics, batch_norms, enter_training
 from dasgd_node.objective.tracing import examine, prefer_channels_last
-from dasgd_node.objective.widths import narrow_tensors, widen
 from dasgd_node.topology.settings import Training
 
 # Below this many multiplications a batch, converting to bfloat16 costs more than it saves.

@@ -4,8 +4,7 @@ import pytest
 import torch
 from torch import nn
 
-from dasgd_node.objective.batchnorm import NetworkNorms
-from dasgd_node.objective.running_statistics import batch_norms
+from dasgd_node.objective.batchnorm import NetworkNorms, batch_norms
 
 
 def model():
