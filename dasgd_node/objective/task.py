@@ -19,6 +19,7 @@ from dasgd_node.models.devices import pick_device
 from dasgd_node.objective.flat import shapes_of
 from dasgd_node.objective.learner import Learner
 from dasgd_node.objective.losses import Measure, measures
+from dasgd_node.objective.preparation import AS_WRITTEN, TUNED
 from dasgd_node.privacy.gate import Fact, Gate
 from dasgd_node.topology.model import GIVEN
 from dasgd_node.topology.schema import Topology
@@ -109,8 +110,8 @@ class Task:
         samples = Samples(self._open(spec.preprocessing), spec.batch_size, holds_out, seed)
         loss, metric = self._given.loss or spec.loss, self._given.metric or training.metric
         scores = measures(loss, metric, topology.folder)
-        plain = not (auto and noisy)
-        return Learner(model, samples, scores, spec, training, self.device, plain, seed)
+        passes = TUNED if auto and noisy else AS_WRITTEN
+        return Learner(model, samples, scores, spec, training, self.device, passes, seed)
 
     def _open(self, preprocessing: dict[str, object]) -> LocalData:
         if self._opened is None or self._opened[0] != preprocessing:

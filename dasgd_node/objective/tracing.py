@@ -18,7 +18,7 @@ _MATRIX_OWNERS = _WEIGHTED | nn.RNNBase | nn.RNNCellBase | nn.MultiheadAttention
 
 
 @dataclass(frozen=True)
-class Anatomy:
+class ModelTrace:
     """`hidden` are the trained matrices and filters but for embeddings and the last layer."""
 
     hidden: list[nn.Parameter]
@@ -45,9 +45,9 @@ def matrix_shape(parameter: Tensor) -> tuple[int, int]:
     return len(parameter), math.prod(parameter.shape[1:])
 
 
-def examine(model: nn.Module, batch: Batch) -> Anatomy:
+def trace_model(model: nn.Module, batch: Batch) -> ModelTrace:
     """Run the model once, in evaluation mode so that it learns nothing from the trial."""
-    output, calls, last_result = _trace(model, batch)
+    output, calls, last_result = _run_with_hooks(model, batch)
     times = Counter(call.layer for call in calls)
     weighted = [call for call in calls if isinstance(call.layer, _WEIGHTED)]
     final = weighted[-1].layer if weighted else None
@@ -66,7 +66,7 @@ def examine(model: nn.Module, batch: Batch) -> Anatomy:
         if uses[call.node] == times[call.layer] == holders[id(call.layer.bias)] == 1
         and (len(call.shape) == 2 or isinstance(call.layer, _ConvNd))
     }
-    return Anatomy(
+    return ModelTrace(
         hidden=_hidden_matrices(model, final),
         output_layer=final if returns_it else None,
         features_last=ends_linear and output.shape == last_result.shape and output.stride(-1) == 1,
@@ -89,7 +89,7 @@ def prefer_channels_last(model: nn.Module, batch: Batch) -> None:
         model.to(memory_format=torch.contiguous_format)
 
 
-def _trace(model: nn.Module, batch: Batch) -> tuple[Any, list[_Call], Tensor]:
+def _run_with_hooks(model: nn.Module, batch: Batch) -> tuple[Any, list[_Call], Tensor]:
     """The output, the layers' runs in order, and the last weighted layer's result."""
     calls: list[_Call] = []
     last_result = torch.empty(0)

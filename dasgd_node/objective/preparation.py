@@ -1,0 +1,210 @@
+"""Preparing a model for training: a list of passes, each of which makes one change."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from dasgd_node.data.batches import Batch
+from dasgd_node.data.samples import Samples
+from dasgd_node.data.seeds import seed_torch
+from dasgd_node.data.spec import DataSpec
+from dasgd_node.errors import blaming
+from dasgd_node.models.devices import has_native_bfloat16, narrow_tensors, widen
+from dasgd_node.objective.batchnorm import (
+    NetworkNorms,
+    RunningStatistics,
+    batch_norms,
+    can_take_over,
+    enter_training,
+)
+from dasgd_node.objective.flat import FlatModel
+from dasgd_node.objective.losses import Measure, mse, with_classes_last
+from dasgd_node.objective.rescaling import Rescaling
+from dasgd_node.objective.tracing import ModelTrace, prefer_channels_last, trace_model
+from dasgd_node.topology.settings import Training
+
+# Below this many multiplications a batch, converting to bfloat16 costs more than it saves.
+BFLOAT16_WORK = 2e8
+BFLOAT16_COSINE = 0.98
+# With this many multiplications for each sample and trained value, a step and its exchange cost
+# little beside a gradient. Smaller batches then learn more in the same time.
+HEAVY_WORK = 128
+HEAVY_BATCH = 32
+
+
+@dataclass
+class PreparedModel:
+    """A model with its loss. The passes fill it in, and it is fixed from then on."""
+
+    module: nn.Module
+    measures: Mapping[str, Measure]
+    device: torch.device
+    dtype: torch.dtype = field(init=False)
+    # The tensors that are saved narrower than they are trained.
+    saved_widths: dict[str, torch.dtype] = field(init=False)
+    flat: FlatModel = field(init=False)
+    norms: NetworkNorms = field(init=False)
+    running_statistics: RunningStatistics = field(init=False)
+    rescaling: Rescaling | None = None
+    # What the loss is divided by, so that gradients have the size they have at unit scale.
+    loss_unit: float = 1.0
+    bfloat16: bool = False
+
+    def placed(self, batch: Batch) -> Batch:
+        return batch.to(self.device, self.dtype)
+
+    def output(self, batch: Batch, bfloat16: bool = False) -> Any:
+        if bfloat16:
+            with torch.autocast(self.device.type, torch.bfloat16):
+                output = batch.through(self.module)
+            return output.float() if isinstance(output, Tensor) else output
+        output = batch.through(self.module)
+        return self.rescaling.restored(output) if self.rescaling else output
+
+    def gradient(self, batch: Batch, share: float, bfloat16: bool) -> tuple[Tensor, float]:
+        """The flat gradient and the loss, each times the batch's `share` of the samples."""
+        factor = share / self.loss_unit
+        loss = self.measures["loss"](self.output(batch, bfloat16), batch.target)
+        return self.flat.gradient(loss if factor == 1 else loss * factor), loss.item() * share
+
+
+@dataclass
+class Setting:
+    """What the passes go by. `trial` and `trace` are left by earlier passes for later ones."""
+
+    samples: Samples
+    spec: DataSpec
+    training: Training
+    seed: int
+    trial: Batch = field(init=False)
+    trace: ModelTrace = field(init=False)
+    multiplications_a_sample: float = field(init=False)
+
+
+def place_on_device(model: PreparedModel, setting: Setting) -> None:
+    model.saved_widths = narrow_tensors(model.module)
+    model.dtype = widen(model.module, getattr(torch, setting.training.dtype))
+    model.module.to(model.device)
+
+
+def take_trial_batch(model: PreparedModel, setting: Setting) -> None:
+    setting.trial = model.placed(setting.samples.trial())
+    setting.trial.require_finite()
+
+
+def trace_and_flatten(model: PreparedModel, setting: Setting) -> None:
+    with blaming("the model cannot take a batch"):
+        prefer_channels_last(model.module, setting.trial)
+        setting.trace = trace_model(model.module, setting.trial)
+    setting.multiplications_a_sample = setting.trace.multiplications / len(setting.trial.rows)
+    model.flat = FlatModel(model.module, setting.trace.hidden)
+
+
+def shrink_heavy_batches(model: PreparedModel, setting: Setting) -> None:
+    heavy = setting.multiplications_a_sample >= HEAVY_WORK * model.flat.size
+    if heavy and setting.training.batch_size == "auto":
+        setting.samples.resize(min(setting.samples.batch_size, HEAVY_BATCH))
+        setting.trial = model.placed(setting.samples.trial())
+
+
+def find_class_axis(model: PreparedModel, setting: Setting) -> None:
+    if setting.spec.loss == "cross_entropy" and setting.trace.features_last:
+        model.measures = with_classes_last(model.measures)
+
+
+@torch.no_grad()
+def rescale_targets(model: PreparedModel, setting: Setting) -> None:
+    spec, trial = setting.spec, setting.trial
+    if not spec.target_mean:
+        return
+    rescaling = Rescaling.fitting(setting.trace.output_layer, spec.target_mean, spec.target_scale)
+    output = trial.through(model.module)
+    if rescaling and output.numel() == trial.target.numel():
+        model.rescaling = rescaling
+        model.loss_unit = rescaling.scale ** (2 if spec.loss == "mse" else 1)
+
+
+@torch.no_grad()
+def keep_trained_output(model: PreparedModel, setting: Setting) -> None:
+    """A model that was trained before already answers in the target's units."""
+    if rescaling := model.rescaling:
+        error = mse(setting.trial.through(model.module), setting.trial.target)
+        if error < 0.5 * rescaling.scale**2:
+            rescaling.unfold()
+
+
+def track_batchnorm(model: PreparedModel, setting: Setting) -> None:
+    _take_over_batchnorm(model, setting.trace, shifted=False)
+
+
+@torch.no_grad()
+def shift_batchnorm(model: PreparedModel, setting: Setting) -> None:
+    """Also holds at zero each bias that BatchNorm subtracts again.
+
+    Its gradient is rounding noise, which Adam's scaling turns into full steps. It would
+    wander until it swamped the signal in bfloat16 and outran the running mean.
+    """
+    for layer in _take_over_batchnorm(model, setting.trace, shifted=True):
+        if (bias := setting.trace.norms[layer]) is not None and bias.requires_grad:
+            layer.running_mean -= bias
+            model.flat.hold(bias.zero_())
+
+
+def try_bfloat16(model: PreparedModel, setting: Setting) -> None:
+    model.bfloat16 = (
+        (setting.training.precision, model.dtype) == ("auto", torch.float32)
+        and not setting.spec.target_mean
+        and setting.multiplications_a_sample * len(setting.trial.rows) > BFLOAT16_WORK
+        and has_native_bfloat16(model.device)
+        and _bfloat16_is_faithful(model, setting)
+    )
+
+
+Pass = Callable[[PreparedModel, Setting], None]
+
+# Keeps the arithmetic as the model's author wrote it.
+AS_WRITTEN: tuple[Pass, ...] = (
+    place_on_device,
+    take_trial_batch,
+    trace_and_flatten,
+    find_class_axis,
+    track_batchnorm,
+)
+# Changes the arithmetic where that trains faster or better.
+TUNED: tuple[Pass, ...] = (
+    place_on_device,
+    take_trial_batch,
+    trace_and_flatten,
+    shrink_heavy_batches,
+    find_class_axis,
+    rescale_targets,
+    keep_trained_output,
+    shift_batchnorm,
+    try_bfloat16,
+)
+
+
+def _take_over_batchnorm(model: PreparedModel, trace: ModelTrace, shifted: bool) -> list[Any]:
+    enter_training(model.module)
+    like = model.flat.parameters[0].detach()
+    live = [layer for layer in batch_norms(model.module) if layer.training]
+    taken = [layer for layer in live if layer in trace.norms and can_take_over(layer)]
+    model.running_statistics = RunningStatistics(live, like)
+    model.norms = NetworkNorms(taken, like, shifted)
+    return taken
+
+
+def _bfloat16_is_faithful(model: PreparedModel, setting: Setting) -> bool:
+    gradients = []
+    for bfloat16 in (False, True):
+        seed_torch(setting.seed, model.device)
+        try:
+            gradients.append(model.gradient(setting.trial, 1.0, bfloat16)[0])
+        except Exception:
+            # If full precision fails as well, the first iteration reports it.
+            return False
+    full, coarse = gradients
+    return bool(full.dot(coarse) > BFLOAT16_COSINE * full.norm() * coarse.norm())
