@@ -1,17 +1,26 @@
-"""From the `model` section to a module."""
+"""From the `model` section to a module: building it, loading weights and freezing layers."""
 
 import inspect
+import logging
+from collections.abc import Mapping, Sequence
+from fnmatch import fnmatchcase
 from pathlib import Path
 
-from torch import nn
+import safetensors.torch
+import torch
+from filelock import FileLock
+from torch import Tensor, nn
 
 from dasgd_node.data.factories import load_function
 from dasgd_node.data.seeds import seed_everything
 from dasgd_node.errors import InputError, blaming
 from dasgd_node.models.built_in import Shape, named_model
-from dasgd_node.models.weights import freeze, load_weights, pretrained_weights, read_weights
+from dasgd_node.topology.fields import suggestion
 from dasgd_node.topology.model import GIVEN, Model
 
+log = logging.getLogger("dasgd")
+
+BACKBONE = "backbone"
 _SIZES = ("shape", "outputs")
 
 
@@ -51,3 +60,92 @@ class Blueprint:
             load_weights(model, self._weights, spec.weights or f"the pretrained {spec.name}")
         freeze(model, spec.freeze or [])
         return model
+
+
+def read_weights(path: Path) -> dict[str, Tensor]:
+    """A state_dict from a safetensors file or from `torch.save`. No code in the file is run."""
+    if not path.is_file():
+        raise InputError(f"cannot read the weights {path}: there is no such file")
+    try:
+        if path.suffix.lower() == ".safetensors":
+            return safetensors.torch.load_file(path)
+        saved = torch.load(path, map_location="cpu", weights_only=True)
+        for key in ("state_dict", "model_state_dict", "model"):
+            saved = saved[key] if isinstance(saved.get(key), Mapping) else saved
+        return {name: tensor.detach() for name, tensor in saved.items()}
+    except Exception:
+        raise InputError(
+            f"{path} is damaged or holds no plain state_dict; "
+            "save one with torch.save(model.state_dict(), path)"
+        ) from None
+
+
+def pretrained_weights(name: str) -> dict[str, Tensor]:
+    """The default ImageNet weights, which torchvision downloads once and keeps."""
+    from torchvision.models import get_model
+
+    try:
+        (cache := Path(torch.hub.get_dir())).mkdir(parents=True, exist_ok=True)
+        # Local peers start together, and only one of them should download.
+        with FileLock(cache / ".download.lock", timeout=3600):
+            return dict(get_model(name, weights="DEFAULT", progress=False).state_dict())
+    except (OSError, RuntimeError) as error:
+        raise InputError(
+            f"cannot get the pretrained weights of {name} ({error}); "
+            "fetch them on another machine and name the file in model.weights"
+        ) from None
+
+
+def load_weights(model: nn.Module, saved: Mapping[str, Tensor], origin: str) -> None:
+    """Load every tensor, but keep a new last layer if the saved one has other outputs."""
+    own = model.state_dict(keep_vars=True)
+    for wrapper in ("module.", "_orig_mod."):
+        if not any(name.startswith(wrapper) for name in own):
+            saved = {name.removeprefix(wrapper): tensor for name, tensor in saved.items()}
+    head, first = _last_layer(model), next(iter(own), None)
+    fitting = {}
+    for name, tensor in own.items():
+        if (found := saved.get(name)) is None:
+            continue
+        if name == first and found.ndim == tensor.ndim == 4 and tensor.shape[1] == 1:
+            # Filters for colour answer a grey image as their sum does.
+            found = found.sum(1, keepdim=True)
+        if found.shape == tensor.shape:
+            fitting[name] = found
+        elif tensor not in head or found.shape[1:] != tensor.shape[1:]:
+            shapes = f"{tuple(found.shape)} there, {tuple(tensor.shape)} in the model"
+            raise InputError(f"{origin} does not fit the model: '{name}' is {shapes}")
+    # Tied weights may be saved under only one of their names.
+    loaded = {own[name] for name in fitting}
+    new = [n for n, t in own.items() if t not in loaded and not n.endswith("num_batches_tracked")]
+    # Some of torchvision's weights include auxiliary heads, which only their training used.
+    spare = [name for name in saved if name not in own and not name.lower().startswith("aux")]
+    if lacking := [name for name in new if own[name] not in head or not loaded]:
+        raise InputError(f"{origin} does not fit the model: it has no '{lacking[0]}'")
+    if spare and not new:
+        raise InputError(f"{origin} does not fit the model, which has no '{spare[0]}'")
+    if new:
+        log.info("%s has another last layer, so %s start afresh", origin, " and ".join(new))
+    model.load_state_dict(fitting, strict=False)
+
+
+def freeze(model: nn.Module, patterns: Sequence[str]) -> None:
+    """Stop training the layers or parameters that `patterns` name."""
+    named = dict(model.named_parameters(remove_duplicate=False))
+    for pattern in patterns:
+        chosen = [p for name, p in named.items() if fnmatchcase(f"{name}.", f"{pattern}.*")]
+        if pattern == BACKBONE and not chosen:
+            head = _last_layer(model)
+            chosen = [parameter for parameter in named.values() if parameter not in head]
+        elif not chosen:
+            layers = [BACKBONE, *dict.fromkeys(name.partition(".")[0] for name in named)]
+            raise InputError(
+                f"model.freeze: no layer is '{pattern}'; {suggestion(pattern, layers)}"
+            )
+        for parameter in chosen:
+            parameter.requires_grad_(False)
+
+
+def _last_layer(model: nn.Module) -> set[Tensor]:
+    layers = [layer for layer in model.modules() if isinstance(layer, nn.Linear | nn.Conv2d)]
+    return set(layers[-1].parameters()) if layers else set()

@@ -16,9 +16,8 @@ from dasgd_node.data.card import CARD, CODE, Card
 from dasgd_node.data.factories import borrowing
 from dasgd_node.data.source import Examples
 from dasgd_node.errors import InputError, blaming
-from dasgd_node.models.blueprint import Blueprint
+from dasgd_node.models.blueprint import Blueprint, read_weights
 from dasgd_node.models.devices import pick_device
-from dasgd_node.models.weights import read_weights
 from dasgd_node.topology.model import GIVEN, Model
 
 # The input values in one batch, and the most samples.

@@ -21,8 +21,7 @@ from dasgd_node.objective.batchnorm import (
     enter_training,
 )
 from dasgd_node.objective.flat import FlatModel
-from dasgd_node.objective.losses import Measure, mse, with_classes_last
-from dasgd_node.objective.rescaling import Rescaling
+from dasgd_node.objective.losses import Measure, Rescaling, mse, with_classes_last
 from dasgd_node.objective.tracing import ModelTrace, prefer_channels_last, trace_model
 from dasgd_node.topology.settings import Training
 

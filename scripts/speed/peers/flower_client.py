@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy
 from torch.utils.data import DataLoader, TensorDataset
 
-from dasgd_node.models import paper
+from dasgd_node.models import built_in
 
 BATCH_SIZE = 32
 MOMENTUM = 0.9
@@ -23,7 +23,7 @@ class Client(NumPyClient):
     def __init__(self, data: str, shard: str, rate: float, tuned: bool) -> None:
         self._rate, self._tuned = rate, tuned
         self._format = torch.channels_last if tuned else torch.contiguous_format
-        self._model = getattr(paper, f"{data}_cnn")().to(memory_format=self._format)
+        self._model = getattr(built_in, f"{data}_cnn")().to(memory_format=self._format)
         with np.load(shard) as arrays:
             self._mean, self._deviation = (
                 torch.tensor(arrays[name]).float().view(-1, 1, 1) for name in ("mean", "deviation")
