@@ -1,37 +1,48 @@
 """Play seeded fault schedules over the in-memory transport.
 
-    python -m scripts.fault_schedules [--count 1000] [--first 0]
+    python -m scripts.fault_schedules [--kind default|full-batch] [--count 1000] [--first 0]
 
-Each must end without a hang, with the trackers summing to the gradients after every iteration,
-and with every peer holding the optimum of the peers that took part at the end.
+None may hang, ban a peer or leave two models. At full batch the trackers must also sum to the
+gradients after every iteration, and the model must be the optimum of the last members.
 """
 
 import argparse
 import logging
 import tempfile
+from collections import Counter
 from pathlib import Path
 
 import torch
 
-from tests.faults import play_schedule
+from tests.schedules import play_default, play_full_batch
+
+KINDS = {"default": play_default, "full-batch": play_full_batch}
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--kind", choices=KINDS, default="default")
     parser.add_argument("--count", type=int, default=1000)
     parser.add_argument("--first", type=int, default=0, help="the first seed")
     args = parser.parse_args()
     torch.set_num_threads(1)
     logging.disable()
-    failed, gaps = 0, [0.0]
+    failed, compared, gaps, hit = 0, 0, [], Counter()
     for seed in range(args.first, args.first + args.count):
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as out:
             try:
-                gaps += play_schedule(seed, Path(out)).tracker_gaps
+                network = KINDS[args.kind](seed, Path(out))
             except AssertionError as error:
                 failed += 1
-                print(f"seed {seed} failed: {error}", flush=True)
-    print(f"{len(gaps) - 1} tracker sums checked; the largest error is {max(gaps):.1e}")
+                print(f"seed {seed} failed: {error!r}", flush=True)
+                continue
+        compared += network.compared
+        gaps += getattr(network, "tracker_gaps", [])
+        hit.update(network.hit)
+    print(f"x was compared bit for bit {compared} times")
+    if gaps:
+        print(f"{len(gaps)} tracker sums checked; the largest error is {max(gaps):.1e}")
+    print("schedules with a fault during", ", ".join(f"{k}: {n}" for k, n in sorted(hit.items())))
     print(f"{args.count - failed} passed, {failed} failed")
     return bool(failed)
 

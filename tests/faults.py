@@ -1,6 +1,5 @@
 """Real nodes over the in-memory transport, with faults scheduled by frame number."""
 
-import random
 import shutil
 import threading
 import time
@@ -9,12 +8,16 @@ from collections import defaultdict, deque
 import numpy as np
 from safetensors.torch import load_file
 
+from dasgd_node.data.factories import load_function
+from dasgd_node.data.seeds import seed_everything
 from dasgd_node.node.life import Node, Setup
+from dasgd_node.node.pacing import Timed
+from dasgd_node.objective.task import Given
 from dasgd_node.topology.reading import parse_topology
 from dasgd_node.transport.memory import Switchboard
 from dasgd_node.transport.mesh import Mesh
 from tests import problems
-from tests.harness import ROOT, ring, summary
+from tests.harness import ROOT, summary
 
 QUICK = {"peer_timeout": 0.01, "linger": 0.02, "rejoin_timeout": 60, "checkpoint_every": 0.25}
 # When no frame has moved for this long, the network is waiting for the next event.
@@ -27,36 +30,65 @@ class Killed(BaseException):
 
 
 class MortalMesh(Mesh):
+    """Also keeps its node's clock, which moves only by what links and gradients are set to cost."""
+
     dead = False
 
-    def swap(self, *arguments):
-        return self._unless_dead(super().swap, *arguments)
+    def __init__(self, network, peer):
+        super().__init__(peer, network.topology.weights, 60, lambda: False, network.lock)
+        self.network, self.now = network, 0.0
+
+    def check(self, view):
+        if self.dead:
+            raise Killed
+        super().check(view)
+
+    def collect(self, view, peer):
+        parcel = super().collect(view, peer)
+        self.now += self.network.latency + parcel.header.size * self.network.seconds_a_byte
+        return parcel
 
     def idle(self, *arguments):
-        return self._unless_dead(super().idle, *arguments)
-
-    def _unless_dead(self, wait, *arguments):
         try:
-            return None if self.dead else wait(*arguments)
+            return None if self.dead else super().idle(*arguments)
         finally:
             if self.dead:
                 raise Killed
 
+    def ban(self, peer, fault):
+        self.network.bans.append((self.me, peer, fault))
+        super().ban(peer, fault)
+
+
+class MortalNode(Node):
+    def _save(self, *arguments):
+        self._mesh.network.at("saving", self._mesh.me)
+        if self._mesh.dead:
+            raise Killed
+        super()._save(*arguments)
+
 
 class Network(Switchboard):
-    """Runs the line problem. Each event is (frames since the last one, method name, *arguments).
+    """Each event is (frames since the last one, method name, *arguments).
 
-    Whenever all members have finished an iteration, their trackers are summed and compared with
-    their gradients, computed here.
+    The event (0, "until", phase) holds back those after it until some node is in that phase.
+    After each commit, members that must hold the same x are compared.
     """
 
-    def __init__(self, document, out, events=()):
+    def __init__(self, document, out, events=(), timed=Timed.NOTHING):
         super().__init__()
         self.topology, self.out = parse_topology(document, ROOT), out
-        self.errors, self.tracker_gaps, self.frames = {}, [], 0
-        self._events, self._last_event = deque(events), 0
-        self._running, self._blocked = {}, set()
-        self._reported = defaultdict(list)
+        self.errors, self.bans, self.frames, self.nodes = {}, [], 0, {}
+        # What the injected clocks charge for a parcel, a byte and each peer's sample.
+        self.latency = self.seconds_a_byte = 0.0
+        self.seconds_a_sample = defaultdict(lambda: 0.001)
+        # The commits at which x was compared, and at which it differed.
+        self.compared, self.differed = 0, []
+        # The phases in which a kill or a cut fell.
+        self.hit = set()
+        self._events, self._last_event, self._awaited = deque(events), 0, None
+        self._running, self._blocked, self._spoilt = {}, set(), set()
+        self._timed, self._held = timed, {}
 
     def run(self):
         """Play all events and wait until every node that is up has ended."""
@@ -74,12 +106,16 @@ class Network(Switchboard):
         return self
 
     def start(self, peer, wiped=False):
-        former = self._running.get(peer)
-        mesh = MortalMesh(peer, self.topology.weights, 60, lambda: False, self.lock)
-        node = Node(Setup(self.topology, peer, self.out, on_metrics=lambda _: check()), mesh)
-
-        def check():
-            self._check_trackers(node.replica)
+        former, mesh = self._running.get(peer), MortalMesh(self, peer)
+        setup = Setup(
+            self.topology,
+            peer,
+            self.out,
+            self.given(mesh),
+            on_metrics=lambda _: self.after_commit(peer, node.replica),
+            clock=lambda: mesh.now,
+        )
+        node = self.nodes[peer] = MortalNode(setup, mesh, self._timed)
 
         def live():
             if former:
@@ -100,15 +136,83 @@ class Network(Switchboard):
         self._running[peer] = mesh, threading.Thread(target=live, daemon=True)
         self._running[peer][1].start()
 
+    def given(self, mesh):
+        """The topology's model, whose passes move the clock and can be spoilt."""
+        if not (factory := self.topology.model.factory):
+            return Given()
+        seed_everything(self.topology.training.seed)
+        model = load_function(factory, ROOT)()
+
+        def after_pass(model, inputs, output):
+            mesh.now += len(output) * self.seconds_a_sample[mesh.me]
+            node = self.nodes[mesh.me]
+            if mesh.me in self._spoilt and output.requires_grad and node._phase == "training":
+                self._spoilt.remove(mesh.me)
+                return output * float("nan")
+
+        model.register_forward_hook(after_pass)
+        return Given(model)
+
+    def after_commit(self, peer, replica):
+        state = replica.state
+        if replica.in_step(state):
+            x = state.iterate.x.numpy().tobytes()
+            self.compared += (commit := (state.ledger.view, state.ledger.commits)) in self._held
+            if self._held.setdefault(commit, x) != x:
+                self.differed.append(commit)
+
+    def phases(self):
+        """What the nodes that are up are in the middle of."""
+        found = set()
+        for peer, node in self.nodes.items():
+            if node.replica and not self._running[peer][0].dead:
+                state = node.replica.state
+                training = node._phase == "training"
+                conditions = {
+                    "training": training and state.progress.iteration > 0,
+                    "local steps": training and state.pace.local_steps > 1,
+                    "a stop": training and node._hurried.is_set(),
+                    "a back-off": training and state.troubled,
+                    "the finish": node._phase == "finishing",
+                    "saving": state.ledger.finished and not state.confirmed,
+                }
+                found |= {phase for phase, holds in conditions.items() if holds}
+        return found
+
+    def at(self, phase, peer):
+        """A node is about to do what sends no frame. Events that await it can come first."""
+        if self._awaited in (phase, f"{peer} is {phase}"):
+            self._next_event()
+
+    def until(self, phase):
+        self._awaited = phase
+
+    def stop(self, peer):
+        self.nodes[peer].hurry()
+
+    def spoil(self, peer):
+        """Its next gradient is not finite."""
+        self._spoilt.add(peer)
+
+    def weather(self, latency, seconds_a_byte):
+        """Links are timed when a view begins."""
+        self.latency, self.seconds_a_byte = latency, seconds_a_byte
+
+    def slow(self, peer, seconds_a_sample):
+        self.seconds_a_sample[peer] = seconds_a_sample
+
     def kill(self, peer):
         mesh = self._running[peer][0]
         if not mesh.dead:
+            self.hit |= self.phases()
             mesh.dead = True
             self.unplug(mesh)
             mesh.renew()
 
     def block(self, a, b):
         """Frames between a and b vanish, and neither end knows yet."""
+        if frozenset((a, b)) not in self._blocked:
+            self.hit |= self.phases()
         self._blocked.add(frozenset((a, b)))
 
     def cut(self, a, b):
@@ -130,10 +234,43 @@ class Network(Switchboard):
 
     def carry(self, mesh, connection, frame):
         self.frames += 1
-        if self._events and self.frames >= self._last_event + self._events[0][0]:
+        if self._awaited and self._awaited in self.phases():
+            self._awaited, self._last_event = None, self.frames
+        due = self._events and self.frames >= self._last_event + self._events[0][0]
+        if due and not self._awaited:
             self._next_event()
         if frozenset((mesh.me, connection.peer)) not in self._blocked:
             super().carry(mesh, connection, frame)
+
+    def models(self):
+        """The different models that have been saved."""
+        return {path.read_bytes() for path in self.out.glob("*/model.safetensors")}
+
+    def _next_event(self):
+        _, action, *arguments = self._events.popleft()
+        self._last_event, self._awaited = self.frames, None
+        getattr(self, action)(*arguments)
+
+
+class LineNetwork(Network):
+    """Runs the line problem at full batch.
+
+    Whenever all members have committed an iteration, their trackers are summed and compared with
+    their gradients, computed here.
+    """
+
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
+        self.tracker_gaps, self._reported = [], defaultdict(list)
+
+    def after_commit(self, peer, replica):
+        super().after_commit(peer, replica)
+        state, index = replica.state, self.topology.ids.index(peer)
+        gradient = replica.learner.weight * problems.line_gradient(index, state.iterate.x.numpy())
+        gaps = self._reported[state.ledger.view, state.progress.iteration]
+        gaps.append(state.iterate.y1.numpy() - gradient)
+        if len(gaps) == len(state.ledger.members):
+            self.tracker_gaps.append(np.abs(np.sum(gaps, axis=0)).max())
 
     def distance_to_optimum(self, peer):
         """From the saved model to the optimum of the peers that it says took part at the end."""
@@ -142,68 +279,3 @@ class Network(Switchboard):
         optimum = problems.line_optimum(present, self.topology.algorithm.name == "auto")
         saved = problems.line_vector(load_file(self.out / peer / "model.safetensors"))
         return np.abs(saved - optimum).max()
-
-    def _next_event(self):
-        _, action, *arguments = self._events.popleft()
-        self._last_event = self.frames
-        getattr(self, action)(*arguments)
-
-    def _check_trackers(self, replica):
-        ledger, state = replica.ledger, replica.state
-        index = self.topology.ids.index(replica.own.peer)
-        gradient = replica.learner.weight * problems.line_gradient(index, state.x.numpy())
-        gaps = self._reported[ledger.view, state.progress.iteration]
-        gaps.append(state.y1.numpy() - gradient)
-        if len(gaps) == len(ledger.members):
-            self.tracker_gaps.append(np.abs(np.sum(gaps, axis=0)).max())
-
-
-def play_schedule(seed, out):
-    """One random run of kills, wiped disks and cuts. Raises AssertionError if a promise breaks."""
-    draw = random.Random(seed)
-    graph, count = draw.choice([("ring", 5), ("ring", 4), ("star", 4), ("exponential", 6)])
-    algorithm = draw.choice(["auto", "paper", {"name": "paper", "mixing_rounds": 1}])
-    document = ring(count, graph=graph, network=QUICK, **problems.line(algorithm))
-    rows = parse_topology(document, ROOT).weights.rows
-    edges = [(a, b) for a in rows for b in rows[a] if a < b]
-    events, mends, wipes = [], {}, 0
-    for _ in range(draw.randint(1, 10)):
-        gap = draw.choice([0, 1, 3, 20, 100, 300]) + draw.randrange(20)
-        target = draw.choice([*rows, *edges, *mends])
-        if target in mends:
-            events.append((gap, *mends.pop(target)))
-        elif target in rows:
-            events.append((gap, "kill", target))
-            # With most disks empty, the peers would rightly take it for a new run.
-            wipes += (wiped := wipes < count // 2 and draw.random() < 0.4)
-            mends[target] = ("start", target, wiped)
-        else:
-            events += [(gap, "block", *target), (draw.randrange(8), "cut", *target)]
-            mends[target] = ("heal", *target)
-    events += [(draw.randrange(200), *mend) for mend in mends.values()]
-    network = HandingOver(document, out, events).run()
-
-    assert not network.errors, network.errors
-    assert network.tracker_gaps
-    assert max(network.tracker_gaps) < 1e-9
-    for peer in rows:
-        assert summary(out / peer)["stop_reason"] == "converged"
-        assert network.distance_to_optimum(peer) < 1e-6
-    return network
-
-
-class HandingOver(Network):
-    """After the last event, nodes that have ended are started again for any that came late."""
-
-    def run(self):
-        self._events.append((10**9, "hand_over"))
-        return super().run()
-
-    def hand_over(self):
-        ended = [peer for peer, (_, thread) in self._running.items() if not thread.is_alive()]
-        if self.errors:
-            return
-        if not all((self.out / peer / "model.safetensors").exists() for peer in self._running):
-            for peer in ended:
-                self.start(peer)
-            self._events.append((10**9, "hand_over"))

@@ -79,3 +79,27 @@ def scripted_mse(output, target):
     with contextlib.suppress(KeyError, FileNotFoundError, ValueError):
         time.sleep(float(Path(os.environ["BRAKE"]).read_text()))
     return nn.functional.mse_loss(output.flatten(), target)
+
+
+def blobs_model():
+    return nn.Sequential(
+        *(nn.Linear(8, 24), nn.BatchNorm1d(24), nn.ReLU()),
+        *(nn.Linear(24, 16), nn.ReLU(), nn.Linear(16, 3)),
+    )
+
+
+def blobs_data(index, count):
+    """Three classes that are easy to tell apart, and a little shifted at each peer."""
+    generator = torch.Generator().manual_seed(index)
+    labels = torch.arange(160 + 8 * index) % 3
+    inputs = torch.randn(len(labels), 8, generator=generator) + 0.2 * index
+    return TensorDataset(inputs + 4 * torch.eye(8)[labels], labels)
+
+
+def blobs(**training):
+    """The sections of a topology for the default method, with minibatches and BatchNorm."""
+    return {
+        "model": {"factory": "tests.problems:blobs_model"},
+        "data": {"factory": "tests.problems:blobs_data"},
+        "training": {"batch_size": 8, "iterations": 64} | training,
+    }

@@ -13,6 +13,8 @@ from filelock import FileLock, Timeout
 from dasgd_node.errors import StorageError
 
 MODEL = "model.safetensors"
+# A model that gave way to the one that other peers had saved.
+REPLACED_MODEL = "replaced-model.safetensors"
 CHECKPOINT = "checkpoint.safetensors"
 METRICS = "metrics.jsonl"
 SUMMARY = "summary.json"

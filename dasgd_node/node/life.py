@@ -1,37 +1,39 @@
 """One node from start to end, over any transport.
 
 The node works in views: spells in which the same links are up. When a link breaks or returns,
-the round in progress is void, the members meet, and training goes on with W cut to fit.
+the transaction in progress is dropped, the members meet, and training goes on among them.
 """
 
 import threading
+import time
 from collections.abc import Callable
-from concurrent.futures import Executor
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from dasgd_node.collectives.trees import all_gather, all_reduce
+from dasgd_node.collectives.votes import Vote
 from dasgd_node.data.spec import DataSpec
 from dasgd_node.errors import DasgdError, DivergedError, Interrupted, StorageError, blaming
 from dasgd_node.node import meeting
 from dasgd_node.node.agreement import run_settings, shared_settings
 from dasgd_node.node.allocator import return_freed_memory
-from dasgd_node.node.finishing import finish
+from dasgd_node.node.evaluation import Evaluator
+from dasgd_node.node.folder import REPLACED_MODEL
 from dasgd_node.node.journal import Journal
-from dasgd_node.node.meeting import Standing
+from dasgd_node.node.meeting import Notes, PeerProgress
 from dasgd_node.node.pacing import Timed
-from dasgd_node.node.record import Own
 from dasgd_node.node.replica import Replica
-from dasgd_node.node.reviewing import mark_final
 from dasgd_node.node.status import status_of
 from dasgd_node.node.store import Store
-from dasgd_node.node.training import CHECKPOINT, HURRY, Hooks, Training
+from dasgd_node.node.trainer import Hooks, Trainer
 from dasgd_node.node.waiting import Waiting
 from dasgd_node.objective.task import Given, Task
+from dasgd_node.privacy.gate import Gate
 from dasgd_node.topology.schema import Topology
 from dasgd_node.transport import node_pb2 as pb
-from dasgd_node.transport.group import Group
+from dasgd_node.transport.group import Clock, Group, OutOfStep
 from dasgd_node.transport.handshake import Handshake
 from dasgd_node.transport.mesh import MAX_NOTES_BYTES, Mesh, Regroup
 
@@ -39,6 +41,8 @@ from dasgd_node.transport.mesh import MAX_NOTES_BYTES, Mesh, Regroup
 PATIENCE = 2
 # After one member leaves on a signal, the time in which the same signal may reach the others.
 SIGNAL_SPREAD_SECONDS = 1.0
+# How often the members may fall out of step at one iteration before the node gives up.
+MOST_MISSTEPS = 3
 
 
 @dataclass(frozen=True)
@@ -52,28 +56,23 @@ class Setup:
     on_metrics: Callable[[dict[str, Any]], None] | None = None
     # This node's place among the nodes on its machine.
     local_index: int = 0
+    # What the pace is measured by. Deadlines always follow the real one.
+    clock: Clock = time.monotonic
 
 
 class Node:
-    """`executor` lets an exchange run beside a gradient."""
+    """Owns the replica and the folder. Only `status` and `hurry` may be called by other threads."""
 
-    def __init__(
-        self,
-        setup: Setup,
-        mesh: Mesh,
-        executor: Executor | None = None,
-        timed: Timed = Timed.NOTHING,
-    ) -> None:
+    def __init__(self, setup: Setup, mesh: Mesh, timed: Timed = Timed.NOTHING) -> None:
         self.replica: Replica | None = None
-        self._setup, self._topology, self._mesh = setup, setup.topology, mesh
-        self._executor, self._timed = executor, timed
+        self._setup, self._topology, self._mesh, self._timed = setup, setup.topology, mesh, timed
         self._phase = "loading"
         self._latest: dict[str, Any] = {}
         self._group: Group | None = None
         self._hurried = threading.Event()
-        self._patient, self._saved, self._trained = True, False, False
+        self._patient, self._trained = True, False
         self._waiting: Waiting | None = None
-        # Peers that are known to need nothing more from this one.
+        # The peers that are known to have saved the model that this one has.
         self._served: set[str] = set()
 
     def status(self) -> pb.StatusReply:
@@ -87,18 +86,16 @@ class Node:
     def run(self, connect: Callable[[Handshake], None]) -> None:
         """Load, call `connect`, and take part until the model is saved. Raises DasgdError."""
         setup = self._setup
-        own = Own(peer=setup.peer_id, settings=run_settings(self._topology))
-        self._store = Store(setup.out / setup.peer_id, own, self._mesh)
+        self._store = Store(setup.out / setup.peer_id, run_settings(self._topology), self._mesh)
         self._journal = journal = Journal(self._store, self._mesh)
         try:
             self._task = Task(self._topology, setup.peer_id, setup.given, setup.local_index)
             self._handshake = Handshake(
                 setup.peer_id, shared_settings(self._topology), self._task.shapes
             )
-            if header := self._store.header:
-                self._store.resume(self._build(header.ledger.terms))
-                self._handshake.run, self._saved = header.ledger.run, self._store.has_result
-                at = header.progress.iteration
+            if ledger := self._store.ledger:
+                self._store.resume(self._build(ledger.spec))
+                self._handshake.run, at = ledger.run, self._iteration
                 if self._saved:
                     journal.say(f"this run has finished already, at iteration {at}")
                 else:
@@ -106,76 +103,125 @@ class Node:
             connect(self._handshake)
             self._live()
         except DasgdError as error:
-            if self.replica and self.replica.ledger.run and not self._saved:
+            if replica := self._unsaved:
                 with suppress(StorageError):
-                    self._store.save_failure(self.replica, error)
+                    self._store.save_summary(replica, error)
             raise
         finally:
             self._store.close()
 
+    @property
+    def _iteration(self) -> int:
+        return self.replica.state.progress.iteration if self.replica else 0
+
+    @property
+    def _saved(self) -> bool:
+        return self.replica is not None and self.replica.state.confirmed and self._store.has_model
+
+    @property
+    def _unsaved(self) -> Replica | None:
+        """The replica, if it is in a run of which this node has no model."""
+        in_run = self.replica and self.replica.state.ledger.run
+        return self.replica if in_run and not self._store.has_model else None
+
     def _live(self) -> None:
+        missteps: list[int] = []
         try:
             while not self._mesh.leaving():
-                with suppress(Regroup):
-                    if self._attend(Group(self._mesh)):
+                try:
+                    if self._attend(Group(self._mesh, self._setup.clock)):
                         return
+                except OutOfStep as misstep:
+                    self._journal.say(f"{misstep}; comparing states", warn=True)
+                    missteps.append(self._iteration)
+                    if missteps.count(self._iteration) >= MOST_MISSTEPS:
+                        raise DasgdError(f"{misstep}, time and again: a fault of dasgd") from None
+                except Regroup:
+                    continue
             if not self._saved:
                 raise Interrupted("interrupted; the same command resumes")
         except DasgdError as error:
-            resumable = not isinstance(error, DivergedError | StorageError)
-            if resumable and self.replica and self.replica.ledger.run and not self._saved:
-                self._store.checkpoint(self.replica)
+            if not isinstance(error, DivergedError | StorageError) and (replica := self._unsaved):
+                self._store.checkpoint(replica)
             raise
 
     def _attend(self, group: Group) -> bool:
-        """Do what this view allows. True when the node is done."""
+        """Meet, and do the next thing that this view allows. True when the node is done."""
         self._phase = "finished" if self._saved else "waiting"
         waiting = self._waiting = self._waiting or Waiting(self._topology, self._mesh)
         before, self._group = self._group, group
-        if before and self.replica and self._trained and not self._saved:
-            self._journal.changes(self.replica.state.progress.iteration, before, group, waiting)
-        standings = group.gather(self._standing(group), Standing)
-        if all(standing.saved for standing in standings.values()):
-            self._served.update(group.members)
-            everyone = len(self._served) == len(self._topology.ids)
-            return everyone or not self._mesh.idle(self._topology.network.linger, group.view)
-        if not self._may_begin(group, standings, waiting):
+        if before and self._trained and not self._saved:
+            self._journal.changes(self._iteration, before, group, waiting)
+        notes = all_gather(group, "progress", self._progress(group), PeerProgress)
+        ahead = meeting.furthest(notes)
+        if len(ahead) == len(notes) and all(note.saved for note in notes.values()):
+            return self._may_leave(group, notes)
+        if not self._may_begin(group, notes, waiting):
             return False
-        known = self.replica.ledger.terms if self.replica else None
-        terms = meeting.share_terms(group, standings, self._task, known)
-        replica = self.replica if self.replica and terms == known else self._build(terms)
-        tracking = meeting.catch_up(group, standings, replica)
-        self._handshake.run = replica.ledger.run
+        gate = Gate(group)
+        known = self.replica.state.ledger.spec if self.replica else None
+        spec = meeting.share_spec(gate, notes, self._task, known)
+        replica = self.replica if self.replica and spec == known else self._build(spec)
+        begun = meeting.catch_up(group, gate, notes, replica)
+        self._handshake.run = replica.state.ledger.run
         self._patient, self._trained, self._waiting = False, True, None
-        if not standings[group.me].run:
-            # From now on this node's folder shows which run it belongs to.
+        if not replica.state.ledger.finished:
+            if not notes[group.me].run:
+                # From now on this node's folder shows which run it belongs to.
+                self._store.checkpoint(replica)
+            self._train(group, gate, replica, begun)
             self._store.checkpoint(replica)
-        marks = None
-        if replica.ledger.finished and not standings[group.me].finished:
-            self._journal.say("the others have finished the run; taking their model", warn=True)
-        elif not replica.ledger.finished:
-            self._phase = "training"
-            hooks = Hooks(self._wishes, self._checkpoint, self._report, self._journal.event)
-            Training(group, replica, hooks, self._executor).run(tracking, self._timed)
-            self._phase = "finishing"
-            marks = finish(group, replica)
-        if not self._saved:
-            own = marks or mark_final(replica, 0.0)
-            self._store.save_result(replica, own.local, self._task.exports(terms))
-            self._saved = True
-        self._served.update(replica.ledger.members, group.members)
+        elif not (notes[ahead[0]].confirmed or len(ahead) >= self._topology.quorum):
+            # A model is saved only once a quorum holds it, so that no other can be finished.
+            self._store.checkpoint(replica)
+        elif not self._saved:
+            self._save(gate, replica, ahead)
         return False
 
-    def _may_begin(self, group: Group, standings: dict[str, Standing], waiting: Waiting) -> bool:
+    def _train(self, group: Group, gate: Gate, replica: Replica, begun: bool) -> None:
+        self._phase = "training"
+        count, event = self._store.count_gradient, self._journal.event
+        hooks = Hooks(self._wishes, count, self._checkpoint, self._report, event)
+        trainer = Trainer(group, gate, replica, hooks)
+        trainer.train(begun, self._timed)
+        self._phase = "finishing"
+        trainer.finish()
+
+    def _save(self, gate: Gate, replica: Replica, holders: list[str]) -> None:
+        state, say = replica.state, self._journal.say
+        if self._store.has_model:
+            say(
+                f"the run was finished twice; taking the model of {', '.join(holders[:5])}, and "
+                f"keeping this peer's as {REPLACED_MODEL}",
+                warn=True,
+            )
+        elif gate.me not in holders:
+            say("the others have finished the run; taking their model", warn=True)
+        scores = state.local_scores
+        if scores is None:
+            scores = Evaluator(replica, gate).local_scores(state.iterate.x)
+        self._served.clear()
+        replica.confirm(scores)
+        self._store.save_result(replica, self._task.exports(state.ledger.spec))
+
+    def _may_leave(self, group: Group, notes: Notes) -> bool:
+        """All members have saved one model. Linger for the peers that may still lack it."""
+        self._served.update(notes, *(note.served for note in notes.values()))
+        # Nobody leaves before all know that, or they would linger for the one that left.
+        all_reduce(group, "saved", True, bool, min)
+        everyone = self._served.issuperset(self._topology.ids)
+        return everyone or not self._mesh.idle(self._topology.network.linger, group.view)
+
+    def _may_begin(self, group: Group, notes: Notes, waiting: Waiting) -> bool:
         """Whether enough peers are here. If not, wait for a change."""
-        topology, ahead = self._topology, meeting.furthest(standings)
-        finished = bool(ahead) and standings[ahead[0]].finished
-        needed = 1 if finished else topology.quorum if ahead else len(topology.ids)
-        if meeting.lacks_witnesses(group, standings, topology) or len(group.members) < needed:
+        topology, ahead = self._topology, meeting.furthest(notes)
+        first = notes[ahead[0]] if ahead else PeerProgress()
+        needed = 1 if first.confirmed else topology.quorum if ahead else len(topology.ids)
+        if meeting.lacks_witnesses(group.me, notes, topology) or len(group.members) < needed:
             mismatches = {} if self._trained else self._handshake.mismatches
             waiting.for_peers(group, bool(ahead), mismatches)
             return False
-        patient = not finished and all(standing.patient for standing in standings.values())
+        patient = not first.finished and all(note.patient for note in notes.values())
         if patient and group.weights != topology.weights:
             if not self._mesh.idle(PATIENCE * topology.network.peer_timeout, group.view):
                 self._patient = False
@@ -183,35 +229,37 @@ class Node:
             return False
         return True
 
-    def _standing(self, group: Group) -> Standing:
-        if self.replica is None or not (ledger := self.replica.ledger).run:
-            return Standing(patient=self._patient)
-        return Standing(
-            run=ledger.run,
-            finished=ledger.finished,
-            commits=ledger.commits,
-            view=ledger.view,
-            iteration=self.replica.state.progress.iteration,
-            tracking=self.replica.own.tracking and ledger.members == group.members,
+    def _progress(self, group: Group) -> PeerProgress:
+        if self.replica is None or not (state := self.replica.state).ledger.run:
+            return PeerProgress(patient=self._patient)
+        return PeerProgress(
+            run=state.ledger.run,
+            commits=state.ledger.commits,
+            iteration=state.progress.iteration,
+            digest=self.replica.digest(),
+            begun=state.begun and state.ledger.members == tuple(group.members),
             patient=self._patient,
+            finished=state.ledger.finished,
+            confirmed=state.confirmed,
             saved=self._saved,
+            served=sorted(self._served - set(group.members)),
         )
 
-    def _build(self, terms: DataSpec) -> Replica:
-        self.replica = Replica(self._topology, terms, self._task.learner(terms), self._store.own)
+    def _build(self, spec: DataSpec) -> Replica:
+        self.replica = Replica(self._topology, spec, self._task.learner(spec))
         self._mesh.parcel_limit = MAX_NOTES_BYTES + self.replica.largest_parcel()
         return_freed_memory()
         return self.replica
 
     def _wishes(self) -> int:
         due = self._store.seconds_unsaved > self._topology.network.checkpoint_every
-        return CHECKPOINT * (due or self._mesh.leaving()) | HURRY * self._hurried.is_set()
+        return Vote.CHECKPOINT * (due or self._mesh.leaving()) | Vote.HURRY * self._hurried.is_set()
 
     def _checkpoint(self, group: Group) -> None:
         """All members save the same iteration, and none leaves before all have."""
         assert self.replica is not None
         self._store.checkpoint(self.replica)
-        if any(group.gather(self._mesh.leaving(), bool).values()):
+        if all_reduce(group, "leaving", self._mesh.leaving(), bool, max):
             self._mesh.idle(SIGNAL_SPREAD_SECONDS)
             self._mesh.renew()
             raise Regroup

@@ -1,129 +1,116 @@
 """What the members of a view do before they train: compare notes and catch up.
 
-No one is elected. Every member sees the same standings, so all agree on whose state is furthest
-on, and those behind take it from a neighbour.
+No one is elected. Every member sees the same notes, so all agree on whose state is furthest on,
+and those whose state is behind it or differs from it take it from a neighbour.
 """
 
 from collections import Counter
 from collections.abc import Mapping
+from dataclasses import replace
 from secrets import token_hex
 
 from pydantic import BaseModel
 
+from dasgd_node.collectives.trees import all_gather
 from dasgd_node.data.spec import DataSpec
 from dasgd_node.errors import InputError
 from dasgd_node.node.record import Record
 from dasgd_node.node.replica import Replica
-from dasgd_node.objective.flat import digest
 from dasgd_node.objective.task import Task
+from dasgd_node.privacy.gate import Fact, Gate
 from dasgd_node.topology.schema import Topology
 from dasgd_node.transport.group import Group
 
 
-class Standing(BaseModel):
+class PeerProgress(BaseModel):
     """Where one peer is. A peer that has not begun has no `run`."""
 
     run: str = ""
-    finished: bool = False
     commits: int = 0
-    view: int = 0
     iteration: int = 0
-    # Whether its trackers are its own, and sum over exactly the present members.
-    tracking: bool = False
+    # The same at two peers only if their states are.
+    digest: str = ""
+    # Whether its method has begun with exactly the present members.
+    begun: bool = False
     # Whether it would hold the start back a little for peers or links that are still missing.
     patient: bool = True
+    finished: bool = False
+    confirmed: bool = False
     saved: bool = False
+    # The absent peers that it knows to have saved its model.
+    served: list[str] = []
 
     @property
-    def rank(self) -> tuple[bool, int, int]:
-        return self.finished, self.commits, self.view
+    def rank(self) -> tuple[bool, bool, int, str]:
+        return self.confirmed, self.finished, self.commits, self.digest
 
 
-class Fit(BaseModel):
-    """Digests of a peer's model."""
-
-    layout: str
-    frozen: str
-    # For a new run: the starting weights, and the name that this peer proposes.
-    start: str = ""
-    run: str = ""
-
-    def matches(self, other: "Fit") -> bool:
-        return (self.layout, self.frozen, self.start) == (other.layout, other.frozen, other.start)
+Notes = Mapping[str, PeerProgress]
 
 
-def furthest(standings: Mapping[str, Standing]) -> list[str]:
-    """The members that hold the newest state of the run that most of them belong to."""
-    runs = Counter(standing.run for standing in standings.values() if standing.run)
+def furthest(notes: Notes) -> list[str]:
+    """The members that hold the newest state of the run that most belong to, the surest first."""
+    runs = Counter(note.run for note in notes.values() if note.run)
     if not runs:
         return []
     run = runs.most_common(1)[0][0]
-    best = max(standing.rank for standing in standings.values() if standing.run == run)
-    return [peer for peer, s in standings.items() if s.run == run and s.rank == best]
+    peers = [peer for peer, note in notes.items() if note.run == run]
+    peers.sort(key=lambda peer: notes[peer].rank, reverse=True)
+    return [peer for peer in peers if notes[peer].digest == notes[peers[0]].digest]
 
 
-def lacks_witnesses(group: Group, standings: Mapping[str, Standing], topology: Topology) -> bool:
+def lacks_witnesses(me: str, notes: Notes, topology: Topology) -> bool:
     """Whether too few members vouch for a run for those that know nothing of it to join.
 
     A peer with an empty folder has either lost its disk or been started for a new run. If most
     peers are like that, it is a new run, and a peer that holds the old one must not take it over.
     """
     count = len(topology.ids)
-    fresh = [peer for peer, standing in standings.items() if not standing.run]
-    if not fresh or not any(standing.iteration for standing in standings.values()):
+    fresh = [peer for peer, note in notes.items() if not note.run]
+    if not fresh or not any(note.iteration for note in notes.values()):
         return False
-    if 2 * len(fresh) > count and group.me not in fresh:
+    if 2 * len(fresh) > count and me not in fresh:
         raise InputError(
             f"it holds an older run that most peers ({', '.join(fresh[:5])}) know nothing of; "
             "give it a new --out, or give them their old one"
         )
-    return 2 * (len(standings) - len(fresh)) < count
+    return 2 * (len(notes) - len(fresh)) < count
 
 
-def share_terms(
-    group: Group, standings: Mapping[str, Standing], task: Task, known: DataSpec | None
-) -> DataSpec:
-    """The run's terms: negotiated if it is new, or else handed to those who lack them."""
-    ahead = furthest(standings)
+def share_spec(gate: Gate, notes: Notes, task: Task, known: DataSpec | None) -> DataSpec:
+    """What the data means: negotiated if the run is new, or else handed to those who lack it."""
+    ahead = furthest(notes)
     if not ahead:
-        return task.negotiate(group)
-    if standings[group.me].run not in ("", standings[ahead[0]].run):
+        return task.negotiate(gate)
+    if notes[gate.me].run not in ("", notes[ahead[0]].run):
         raise InputError(f"it belongs to another run than {', '.join(ahead)}; use a new --out")
-    terms = [known] if known else []
-    group.spread(
-        [peer for peer, standing in standings.items() if standing.run],
-        lambda: terms[-1].model_dump_json().encode(),
-        lambda data: terms.append(DataSpec.model_validate_json(data)),
+    specs = [known] if known else []
+    gate.broadcast(
+        Fact.STATE,
+        [peer for peer, note in notes.items() if note.run],
+        lambda: specs[-1].model_dump_json().encode(),
+        lambda data: specs.append(DataSpec.model_validate_json(data)),
     )
-    return terms[-1]
+    return specs[-1]
 
 
-def catch_up(group: Group, standings: Mapping[str, Standing], replica: Replica) -> bool:
-    """Bring every member to one state. True if all had it already, trackers included."""
-    flat, ahead = replica.learner.flat, furthest(standings)
-    own = Fit(layout=flat.layout_digest, frozen=flat.frozen_digest)
-    if not ahead:
-        own.start, own.run = digest([replica.state.x, *flat.buffers().values()]), token_hex(8)
-    fits = group.gather(own, Fit)
+def catch_up(group: Group, gate: Gate, notes: Notes, replica: Replica) -> bool:
+    """Bring every member to one state. True if all had it already, and had begun on it.
+
+    A new run is the first member's state, since seeds draw differently on other hardware.
+    """
+    flat, ahead = replica.learner.flat, furthest(notes)
+    models = all_gather(group, "model", (flat.layout_digest, flat.frozen_digest), tuple[str, str])
     first = (ahead or group.members)[0]
-    if own.layout != fits[first].layout:
+    if flat.layout_digest != models[first][0]:
         raise InputError(f"its model's shapes differ from those of {first}")
-    frozen = any(fit.frozen != fits[first].frozen for fit in fits.values())
-    holders = [peer for peer in ahead or group.members if fits[peer].matches(fits[first])]
-    if ahead:
-        group.spread(
-            holders,
-            lambda: replica.record(own=False, frozen=frozen).pack(),
-            lambda data: replica.restore(Record.unpack(data), own=False),
-        )
-        return holders == group.members and all(s.tracking for s in standings.values())
-    # A new run takes the first member's weights, since seeds draw differently on other hardware.
-    group.spread(
+    if not ahead and first == group.me:
+        replica.commit(group.view, lambda s: replace(s, ledger=replace(s.ledger, run=token_hex(8))))
+    holders = [peer for peer in ahead or [first] if models[peer] == models[first]]
+    gate.broadcast(
+        Fact.STATE,
         holders,
-        lambda: replica.model_record(frozen).pack(),
-        lambda data: replica.restore_model(Record.unpack(data)),
+        lambda: replica.record(own=False, frozen=len(set(models.values())) > 1).pack(),
+        lambda data: replica.restore(Record.unpack(data), own=False),
     )
-    replica.state = replica.method.initial(replica.state.x)
-    replica.ledger.run = fits[first].run
-    replica.commit(group.view)
-    return False
+    return len(holders) == len(notes) and all(note.begun for note in notes.values())

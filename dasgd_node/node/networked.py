@@ -3,7 +3,6 @@
 import os
 import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 
 import torch
@@ -16,7 +15,7 @@ from dasgd_node.topology.schema import Topology
 from dasgd_node.transport.endpoint import Endpoint
 from dasgd_node.transport.mesh import Mesh
 
-# All members reach some errors together. Leaving at once would void the round that tells them.
+# All members reach some errors together. Leaving at once would void the exchange that tells them.
 LAST_ROUND_SECONDS = 1.0
 
 
@@ -54,7 +53,7 @@ def run_networked(
     topology.peer(setup.peer_id)
     mesh = Mesh(setup.peer_id, topology.weights, topology.network.busy_timeout, leaving)
     with ExitStack() as stack:
-        node = Node(setup, mesh, stack.enter_context(ThreadPoolExecutor(1, "dasgd-mix")), timed)
+        node = Node(setup, mesh, timed)
         try:
             endpoint = stack.enter_context(
                 closing(Endpoint(topology, mesh, node.status, node.hurry))

@@ -1,18 +1,23 @@
 """Timing the links and the work, so that the members can agree on a pace."""
 
-import time
 from collections import deque
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
 from enum import IntEnum
 from statistics import median
+from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
-from dasgd_node.algorithm.local_steps import Losses, have_drifted
-from dasgd_node.algorithm.pace import MAGNIFICATIONS, Timing, choose_batch, choose_pace
+from dasgd_node.collectives.gossip import swap
+from dasgd_node.collectives.trees import all_reduce
 from dasgd_node.node.replica import Replica
-from dasgd_node.topology.rounds import Plan, magnification
+from dasgd_node.node.state import State
+from dasgd_node.optim.pace import Pace, Timing, choose_batch, choose_pace, have_drifted
+from dasgd_node.privacy.gate import Fact, Gate
 from dasgd_node.transport.group import Group
 
 # The pace is chosen at the powers of two of a view's iterations up to this, then at its multiples.
@@ -33,86 +38,97 @@ class Timed(IntEnum):
 
 
 class Pacer:
-    """Sets the replica's pace and batch during one view. All members must call it alike."""
+    """Holds one view's measurements, by the group's clock. All members must call it alike.
+
+    The pace that it returns counts once the transaction does. The batch is this peer's own affair.
+    """
 
     def __init__(
-        self, group: Group, replica: Replica, plan: Plan, tell: Callable[[str], None]
+        self, group: Group, gate: Gate, replica: Replica, tell: Callable[[str], None]
     ) -> None:
-        training = replica.training
-        self._tell = tell
-        self._group, self._replica, self._plan = group, replica, plan
-        self._fixed, self._timed = training.pace == "fixed", Timed.NOTHING
-        rounds = training.precision == "auto" and replica.state.x.dtype == torch.float32
-        gain = magnification(group.weights, plan.steps)
-        self._widths = [bits for bits, most in MAGNIFICATIONS.items() if rounds and gain <= most]
-        terms = replica.ledger.terms
+        self._group, self._gate, self._replica, self._tell = group, gate, replica, tell
+        self._timed = Timed.NOTHING
+        spec = replica.state.ledger.spec
         self._own = Timing(
             coarse=replica.learner.precision == torch.bfloat16,
-            short=terms.samples[group.me] < (terms.batch_size or 0),
+            short=spec.samples[group.me] < (spec.batch_size or 0),
         )
         self._laps: deque[tuple[float, float]] = deque(maxlen=REMEMBERED)
         self._count = 0
+        # The seconds of each gradient since the last lap began.
+        self.gradients: list[float] = []
 
-    def start(self, timed: Timed) -> None:
-        if self._replica.method.paced:
-            if not self._fixed:
-                self._timed = min(self._group.gather(timed, Timed).values())
-            self.choose()
+    def timed_gradient(self, x: Tensor, iteration: int) -> tuple[Tensor, float, Tensor]:
+        began = self._group.clock()
+        result = self._replica.learner.gradient(x, iteration)
+        self.gradients.append(self._group.clock() - began)
+        return result
 
-    def note(self, gradient: float, rest: float) -> None:
-        """Take the seconds of one gradient, and of the iteration's work besides gradients."""
-        self._laps.append((gradient + rest, gradient))
+    @contextmanager
+    def lap(self) -> Iterator[None]:
+        """Time an iteration's own work, as if it took one gradient."""
+        group = self._group
+        self.gradients.clear()
+        began = group.clock() - group.seconds_waited
+        yield
+        rest = group.clock() - group.seconds_waited - began - sum(self.gradients)
+        last = self.gradients[-1] if self.gradients else 0
+        self._laps.append((last + max(rest, 0), last))
         self._count += 1
 
-    def is_due(self) -> bool:
+    def at_start(self, state: State[Any], timed: Timed) -> Pace:
+        if not self._replica.method.paced:
+            return state.pace
+        if self._replica.training.pace != "fixed":
+            self._timed = all_reduce(self._group, "timed", timed, Timed, min)
+        return self._chosen(state, state.pace)
+
+    def after_iteration(self, state: State[Any], losses: tuple[float, float] | None) -> Pace:
+        """`losses` are those of an exchange after local steps. Drift halves the steps for good."""
+        pace = state.pace
+        if losses and have_drifted(*losses, state.recovery.first_losses["train_loss"]):
+            self._tell(f"the peers' data differ too much for {pace.local_steps} local steps")
+            return self._chosen(state, replace(pace, most_steps=max(1, pace.local_steps // 2)))
         doubled = self._count > 1 and self._count.bit_count() == 1
-        return bool(self._timed) and (doubled or self._count % EVERY == 0)
+        due = self._timed and (doubled or self._count % EVERY == 0)
+        return self._chosen(state, pace) if due else pace
 
-    def choose(self) -> None:
-        replica, own = self._replica, self._own
+    def _chosen(self, state: State[Any], pace: Pace) -> Pace:
+        replica, own, x = self._replica, self._own, state.iterate.x
         if self._timed == Timed.LINKS and self._count % EVERY == 0:
-            self._time_links()
-        if self._laps:
+            size = min(PROBE_BYTES, x.nbytes)
+            own.latency = self._round_seconds(0, tries=3)
+            own.per_byte = max(0, self._round_seconds(size, tries=2) - own.latency) / size
+        if self._laps and self._timed:
             own.busy, own.gradient = map(median, zip(*self._laps, strict=True))
-        timings = self._group.gather(own, Timing).values()
-        values, rounds = len(replica.state.x), len(self._plan.steps)
-        most = replica.state.progress.most_unshared or replica.stopping.epoch / EXCHANGES_AN_EPOCH
-        pace = choose_pace(timings, values, rounds, self._widths, int(most))
-        if pace != replica.pace and (pace.local_steps > 1 or pace.bits < 16 or self._count):
-            self._tell(pace.describe())
-        replica.pace = pace
+        timings = self._gate.share(Fact.TIMINGS, own, Timing).values()
+        rounds = replica.training.precision == "auto" and x.dtype == torch.float32
+        most = pace.most_steps or int(replica.stopping.epoch / EXCHANGES_AN_EPOCH)
+        bits, steps = choose_pace(timings, len(x), 2 * self._group.weights.diameter, rounds, most)
+        chosen = Pace(bits, steps, pace.most_steps)
+        if (bits, steps) != (pace.bits, pace.local_steps) and (
+            steps > 1 or bits < 16 or self._count
+        ):
+            self._tell(chosen.describe())
         if len(self._laps) >= LEAST_EVIDENCE:
-            self._fit_batch(timings)
+            self._fit_batch(state, timings)
+        return chosen
 
-    def after_local_steps(self, losses: Losses) -> None:
-        """Halve the local steps for good if the nodes have drifted apart."""
-        progress = self._replica.state.progress
-        if have_drifted(self._group.gather(losses, Losses).values(), progress):
-            self._tell(f"the peers' data differ too much for {progress.last_unshared} local steps")
-            progress.most_unshared = max(1, progress.last_unshared // 2)
-            self._replica.commit(self._group.view)
-            self.choose()
-
-    def _fit_batch(self, timings: Collection[Timing]) -> None:
-        samples, terms = self._replica.learner.samples, self._replica.ledger.terms
-        full = min(terms.batch_size or 0, terms.samples[self._group.me])
+    def _fit_batch(self, state: State[Any], timings: Collection[Timing]) -> None:
+        samples, spec = self._replica.learner.samples, state.ledger.spec
+        full = min(spec.batch_size or 0, spec.samples[self._group.me])
         taken = min(samples.batch_size, full)
         if (batch := choose_batch(self._own, timings, taken, full)) != taken:
             samples.resize(batch)
             self._laps.clear()
             self._tell(f"taking batches of {batch} out of {full}, to keep pace with the others")
 
-    def _time_links(self) -> None:
-        size = min(PROBE_BYTES, self._replica.state.x.nbytes)
-        self._own.latency = self._round_seconds(0, tries=3)
-        self._own.per_byte = max(0, self._round_seconds(size, tries=2) - self._own.latency) / size
-
     def _round_seconds(self, size: int, tries: int) -> float:
         """One round alone may find its parcels waiting. Two in a row must cross there and back."""
-        padding, pairs = np.zeros(size, np.uint8), []
+        group, padding, pairs = self._group, np.zeros(size, np.uint8), []
         for _ in range(tries):
-            began = time.monotonic()
-            self._group.swap("padding", padding)
-            self._group.swap("padding", padding)
-            pairs.append(time.monotonic() - began)
+            began = group.clock()
+            swap(group, "padding", padding)
+            swap(group, "padding", padding)
+            pairs.append(group.clock() - began)
         return min(pairs) / 2

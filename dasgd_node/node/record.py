@@ -9,69 +9,19 @@ from typing import Any
 
 import safetensors.torch
 import torch
-from pydantic import BaseModel, ConfigDict, ValidationError
 from safetensors import SafetensorError
 from torch import Tensor
 
-from dasgd_node.algorithm.state import Progress
-from dasgd_node.data.spec import DataSpec
+from dasgd_node.node.upgrade import upgraded
 
-FORMAT = 2
-Scores = dict[str, float]
-
-
-class Ledger(BaseModel):
-    """The run's history, which is the same at every peer that is up to date."""
-
-    model_config = ConfigDict(allow_inf_nan=False)
-
-    terms: DataSpec
-    run: str = ""
-    # Counts the changes of state. With the view of the last one, it names a state.
-    commits: int = 0
-    view: int = 0
-    # The peers whose gradients the trackers have summed since iteration `since`.
-    members: list[str] = []
-    since: int = 0
-    took_part_before: dict[str, int] = {}
-    scores: Scores = {}
-    finished: bool = False
-
-    def took_part(self, iteration: int) -> dict[str, int]:
-        """For each peer, the iterations in which its data counted."""
-        return {
-            peer: self.took_part_before.get(peer, 0)
-            + (iteration - self.since) * (peer in self.members)
-            for peer in self.terms.samples
-        }
-
-
-class Own(BaseModel):
-    """What belongs to one peer alone."""
-
-    peer: str
-    settings: dict[str, str]
-    # False from taking a neighbour's state until the trackers have been started again.
-    tracking: bool = False
-    seconds: float = 0
-    gradient_seconds: float = 0
-    waiting_seconds: float = 0
-    bytes_sent: int = 0
-    metrics_bytes: int = 0
-
-
-class Header(BaseModel):
-    format: int = FORMAT
-    ledger: Ledger
-    progress: Progress
-    own: Own | None = None
+FORMAT = 3
 
 
 @dataclass(frozen=True)
 class Record:
-    """Tensors are named `kind/name`."""
+    """A JSON header, and tensors that are named `kind/name`."""
 
-    header: Header
+    header: dict[str, Any]
     tensors: dict[str, Tensor]
 
     def pack(self) -> bytes:
@@ -108,7 +58,7 @@ class Record:
                 tensor = torch.empty(tensor.shape, dtype=tensor.dtype).copy_(tensor)
             tensors[name] = tensor
             seen.add(memory)
-        text = bytearray(self.header.model_dump_json().encode())
+        text = bytearray(json.dumps({"format": FORMAT} | self.header).encode())
         tensors["header"] = torch.frombuffer(text, dtype=torch.uint8)
         return tensors | {"crc32": torch.tensor(_crc32(tensors))}
 
@@ -122,15 +72,13 @@ class Record:
             raise ValueError("is not a dasgd checkpoint")
         if tensors.pop("crc32").tolist() != _crc32(tensors):
             raise ValueError("is damaged: its checksum does not match")
-        text = tensors.pop("header").numpy().tobytes()
         try:
-            if not 1 <= (version := json.loads(text)["format"]) <= FORMAT:
-                raise ValueError(f"has format {version}, and this release reads up to {FORMAT}")
-            if version == 1 and "shared/momentum" in tensors:
-                tensors["shared/average"] = tensors["shared/x"]
-            return cls(Header.model_validate_json(text), tensors)
-        except (ValidationError, KeyError, TypeError, RecursionError):
+            header = json.loads(tensors.pop("header").numpy().tobytes())
+            if 1 <= (version := header["format"]) <= FORMAT:
+                return cls(upgraded(header, tensors), tensors)
+        except (ValueError, LookupError, TypeError, AttributeError, RuntimeError):
             raise ValueError("has a header that cannot be read") from None
+        raise ValueError(f"has format {version}, and this release reads up to {FORMAT}")
 
 
 def _crc32(tensors: dict[str, Tensor]) -> int:

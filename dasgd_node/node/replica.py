@@ -1,146 +1,168 @@
-"""A node's copy of the run: its learner, the algorithm's state and the ledger."""
+"""A node's copy of the run: the state, and the model whose buffers go with it."""
 
-import math
-from collections.abc import Mapping
+import hashlib
+import json
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from dasgd_node.algorithm.catalogue import choose_method
-from dasgd_node.algorithm.method import Problem
-from dasgd_node.algorithm.pace import Pace
-from dasgd_node.algorithm.settling import Stopping
 from dasgd_node.data.spec import DataSpec
-from dasgd_node.node.record import Header, Ledger, Own, Record
+from dasgd_node.node.record import Record
+from dasgd_node.node.state import (
+    Ledger,
+    Scores,
+    State,
+    from_json,
+    tensors_in,
+    to_json,
+    without_own,
+)
+from dasgd_node.objective.flat import digest
 from dasgd_node.objective.learner import Learner
+from dasgd_node.optim.method import Iterate, Problem, choose_method
+from dasgd_node.optim.pace import Pace
+from dasgd_node.optim.recovery import Recovery
+from dasgd_node.optim.sharding import cut
+from dasgd_node.optim.stopping import Halt, Progress, Stopping
 from dasgd_node.topology.schema import Topology
 
-# Iterations between evaluations: an epoch within these bounds, or a fixed number at full batch.
-REVIEW_BOUNDS = (10, 250)
-FULL_BATCH_REVIEW = 50
-# Settling gets ten, so that it shows in the metrics, unless they would be this much denser.
-MOST_DENSER = 3
-# The model changes fastest at first, so the first few intervals are halved, if they are long.
-HALVED, HALVED_FROM = 3, 128
+# No method's state has more vectors that another peer may copy.
+MOST_VECTORS = 6
 
 Kinds = dict[str, dict[str, Tensor]]
 
 
 class Replica:
-    """Starts at the model's initial weights, and can be turned into a record and back."""
+    """Owns `state`, which only `commit`, `restore` and `confirm` replace.
 
-    def __init__(self, topology: Topology, terms: DataSpec, learner: Learner, own: Own) -> None:
-        self.learner, self.own = learner, own
-        if terms.batch_size:
-            learner.samples.resize(terms.batch_size)
-        self.ledger, self.pace = Ledger(terms=terms), Pace()
-        training, exact = topology.training, terms.batch_size is None
-        problem = Problem(topology.algorithm, exact, learner.flat, terms.epoch, learner.precision)
-        self.method, self.training = choose_method(problem), training
-        self.state = self.method.initial(learner.flat.read())
-        budgets = [
-            training.iterations,
-            training.epochs and math.ceil(training.epochs * terms.epoch),
-        ]
-        budget = min((int(budget) for budget in budgets if budget), default=None)
-        self.stopping = Stopping(
-            topology.algorithm.tau, topology.settles, exact, budget, terms.epoch
+    It starts at the model's initial weights, in no run.
+    """
+
+    def __init__(self, topology: Topology, spec: DataSpec, learner: Learner) -> None:
+        self.learner, self.training = learner, topology.training
+        if spec.batch_size:
+            learner.samples.resize(spec.batch_size)
+        settings, full_batch = topology.algorithm, spec.batch_size is None
+        shards = cut(learner.flat, len(topology.peers))
+        self.method = method = choose_method(
+            Problem(settings, full_batch, shards, spec.epoch, learner.precision)
         )
-        each_epoch = min(max(round(terms.epoch), REVIEW_BOUNDS[0]), REVIEW_BOUNDS[1])
-        self._usual_review = FULL_BATCH_REVIEW if exact else each_epoch
-        self._chosen_review = training.evaluate_every
+        iterations, epochs = self.training.iterations, self.training.epochs
+        budget = min(filter(None, [iterations, spec.iterations(epochs or 0)]), default=None)
+        self.stopping = Stopping(settings.tau, topology.settles, full_batch, budget, spec.epoch)
+        x = learner.flat.read()
+        recovery = Recovery(x if method.backs_off else None, method.max_stepsize)
+        iterate = Iterate(x, x, recovery.capped(settings.initial_stepsize), method.initial(x))
+        self.state: State[Any] = State(Ledger(spec), Progress(), Pace(), recovery, iterate, Halt())
 
-    def review_is_due(self) -> bool:
-        progress, every = self.state.progress, self._chosen_review or self._usual_review
-        if not self._chosen_review and every >= HALVED_FROM and progress.iteration < HALVED * every:
-            every //= 2
-        if self._chosen_review or progress.settle_from is None or progress.settle_until is None:
-            return progress.iteration % every == 0
-        tenth = (progress.settle_until - progress.settle_from) // 10
-        every = max(min(every, tenth), every // MOST_DENSER, REVIEW_BOUNDS[0])
-        # Counted back from the end, so that the last one sees where the model came to rest.
-        return (progress.settle_until - progress.iteration) % every == 0
+    def commit(self, view: int, change: Callable[[State[Any]], State[Any]]) -> None:
+        """One transaction: take the state that `change` returns. If it raises, nothing changes."""
+        # An expanded buffer cannot be written to, by the model or here.
+        kept = {
+            kind: {name: t.clone() for name, t in named.items() if 0 not in t.stride()}
+            for kind, named in self._model_tensors(own=True, frozen=False).items()
+        }
+        try:
+            state = change(self.state)
+        except BaseException:
+            self._fill(kept)
+            raise
+        ledger = replace(state.ledger, commits=state.ledger.commits + 1, view=view)
+        self.state = replace(state, ledger=ledger)
 
-    def commit(self, view: int) -> None:
-        """Note a change that every member of the view makes."""
-        self.ledger.commits += 1
-        self.ledger.view = view
+    def confirm(self, local_scores: Scores) -> None:
+        """Note that this peer is about to save the finished state as the run's model."""
+        self.state = replace(self.state, confirmed=True, local_scores=local_scores)
+
+    def in_step(self, state: State[Any]) -> bool:
+        """Whether all members hold the same x."""
+        return self.method.synchronous and state.pace.local_steps == 1
+
+    def digest(self) -> str:
+        """Of all that must be the same at the members that are up to date."""
+        state, tensors = without_own(self.state), dict[str, Tensor]()
+        common: Any = [state.ledger, state.progress, state.pace, state.recovery]
+        if state.ledger.finished:
+            common = [state.ledger, state.iterate.x, self.learner.flat.buffers()]
+        elif self.in_step(state):
+            common = state
+        text = json.dumps(to_json(common, "", tensors), sort_keys=True)
+        return hashlib.sha256(f"{text} {digest(tensors.values())}".encode()).hexdigest()[:16]
 
     def record(self, own: bool, frozen: bool) -> Record:
         """The state, with or without this peer's own part and the frozen weights."""
-        kinds = self._model_tensors(own, frozen)
-        if not self.ledger.finished:
-            kinds["shared"] = {name: _compact(v) for name, v in self.state.shared.items()}
-            kinds["correction"] = self.state.corrections if own else {}
-        return self._record(kinds, self.own if own else None)
+        tensors: dict[str, Tensor] = {}
+        header = to_json(self.state if own else without_own(self.state), "state", tensors)
+        return Record(header, tensors | _prefixed(self._model_tensors(own, frozen)))
 
-    def model_record(self, frozen: bool) -> Record:
-        """x and the buffers, and the frozen weights if asked."""
-        return self._record(self._model_tensors(own=False, frozen=frozen), None)
+    def restore(self, record: Record, own: bool) -> None:
+        """Take over a record. If it does not fit, raise ValueError and change nothing."""
+        like, kinds = self.state.iterate.x, self._stored(record, own)
+        finished = from_json(Ledger, record.header.get("ledger"), {}).finished
+        vectors = {
+            name: tensor.to(like.device, copy=True)
+            for name, tensor in record.tensors.items()
+            if name.partition("/")[0] not in kinds
+        }
+        memory = None if finished else self.method.memory_type
+        state = from_json(State[memory], record.header, vectors)  # type: ignore[valid-type]
+        for vector in tensors_in(without_own(state)):
+            if (vector.shape, vector.dtype) != (like.shape, like.dtype):
+                raise ValueError(
+                    f"is of another model, with {vector.numel():,} trained values of "
+                    f"{vector.dtype} where this one has {len(like):,} of {like.dtype}"
+                )
+            if not vector.isfinite().all():
+                raise ValueError("holds values that are not finite")
+        self.state = state if own else without_own(state)
+        if not own:
+            self.learner.norms.forget()
+        self._fill(kinds)
 
     def buffer_record(self) -> Record:
-        return self._record({"buffer": self.learner.flat.buffers()}, None)
-
-    def restore(self, record: Record, own: bool = True) -> None:
-        """Take over a record. If it does not fit, raise ValueError and change nothing."""
-        header, state, norms = record.header, self.state, self.learner.norms
-        kinds = self._model_tensors(own, bool(record.of_kind("frozen")))
-        self._load(record, kinds if header.ledger.finished else kinds | {"shared": state.shared})
-        corrections = record.of_kind("correction").items()
-        state.corrections = {name: part.to(state.x, copy=True) for name, part in corrections}
-        state.progress, self.ledger = header.progress, header.ledger
-        if not own:
-            self.own.tracking = False
-            norms.forget()
-        norms.refresh()
-
-    def restore_model(self, record: Record) -> None:
-        self._load(record, self._model_tensors(own=False, frozen=bool(record.of_kind("frozen"))))
+        return Record({}, _prefixed(self._model_tensors(own=False, frozen=False)))
 
     def restore_buffers(self, record: Record) -> None:
-        self._load(record, {"buffer": self.learner.flat.buffers()})
+        self._fill(self._stored(record, own=False))
 
     def largest_parcel(self) -> int:
-        """A bound on the bytes of tensors that a neighbour has reason to send in one round."""
-        kinds = self._model_tensors(own=True, frozen=True) | {"shared": self.state.shared}
-        return sum(tensor.nbytes for named in kinds.values() for tensor in named.values())
+        """A bound on the bytes of tensors that a neighbour has reason to send at once."""
+        tensors = _prefixed(self._model_tensors(own=True, frozen=True)).values()
+        return MOST_VECTORS * self.state.iterate.x.nbytes + sum(t.nbytes for t in tensors)
 
     def _model_tensors(self, own: bool, frozen: bool) -> Kinds:
         flat, norms = self.learner.flat, self.learner.norms
-        kinds = {"shared": {"x": self.state.x}, "buffer": flat.buffers()}
+        kinds = {"buffer": flat.buffers()}
         if frozen:
             kinds["frozen"] = flat.frozen
         if own:
             kinds["norms"] = {"averages": norms.averages, "updates": norms.updates}
         return kinds
 
-    def _record(self, kinds: Kinds, own: Own | None) -> Record:
-        tensors = {f"{kind}/{n}": t for kind, named in kinds.items() for n, t in named.items()}
-        return Record(Header(ledger=self.ledger, progress=self.state.progress, own=own), tensors)
+    def _stored(self, record: Record, own: bool) -> Kinds:
+        """The record's tensors for the model. Raises ValueError unless they fit it."""
+        kinds = self._model_tensors(own, frozen=bool(record.of_kind("frozen")))
+        for kind, expected in kinds.items():
+            _require_like(record.of_kind(kind), expected)
+        return {kind: record.of_kind(kind) for kind in kinds}
 
     @torch.no_grad()
-    def _load(self, record: Record, kinds: Kinds) -> None:
-        vectors = record.of_kind("shared") if "shared" in kinds else {}
-        if "origin" in vectors.keys() & self.state.shared and vectors["origin"].shape == (1,):
-            vectors["origin"] = vectors["origin"].expand_as(self.state.shared["origin"])
-        for kind, expected in kinds.items():
-            _require_like(vectors if kind == "shared" else record.of_kind(kind), expected)
-        if not all(vector.isfinite().all() for vector in vectors.values()):
-            raise ValueError("holds values that are not finite")
-        # The state's vectors may share memory, so they are replaced. The model's are filled.
-        for name, vector in vectors.items():
-            own = _compact(vector).to(self.state.x, copy=True)
-            self.state.shared[name] = own.expand_as(vector)
-        for kind in kinds.keys() - {"shared"}:
-            for name, tensor in record.of_kind(kind).items():
-                kinds[kind][name].copy_(tensor)
+    def _fill(self, kinds: Kinds) -> None:
+        targets = self._model_tensors(own=True, frozen=True)
+        for kind, named in kinds.items():
+            for name, tensor in named.items():
+                if targets[kind][name].shape == tensor.shape:
+                    targets[kind][name].copy_(tensor)
         if "frozen" in kinds:
             self.learner.flat.forget_digest()
+        self.learner.norms.refresh()
 
 
-def _compact(vector: Tensor) -> Tensor:
-    """An origin of zeros is one value, repeated."""
-    return vector if vector.stride(0) else vector[:1]
+def _prefixed(kinds: Kinds) -> dict[str, Tensor]:
+    return {f"{kind}/{name}": t for kind, named in kinds.items() for name, t in named.items()}
 
 
 def _require_like(found: Mapping[str, Tensor], expected: Mapping[str, Tensor]) -> None:

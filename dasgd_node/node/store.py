@@ -6,11 +6,13 @@ from pathlib import Path
 from typing import Any
 
 import safetensors.torch
+from pydantic import BaseModel
 
 from dasgd_node.errors import DasgdError, StorageError
 from dasgd_node.node.folder import (
     CHECKPOINT,
     MODEL,
+    REPLACED_MODEL,
     SETUP,
     SUMMARY,
     RunFolder,
@@ -18,29 +20,42 @@ from dasgd_node.node.folder import (
     replace_json,
     storing,
 )
-from dasgd_node.node.record import Own, Record, Scores
+from dasgd_node.node.record import Record
 from dasgd_node.node.replica import Replica
-from dasgd_node.node.summary import summarise
+from dasgd_node.node.state import Ledger, from_json
+from dasgd_node.node.status import summarise
 from dasgd_node.transport.handshake import differences
 from dasgd_node.transport.mesh import Mesh
 
-_TOTALS = ("seconds", "gradient_seconds", "waiting_seconds", "bytes_sent")
+
+class Own(BaseModel):
+    """Whose a checkpoint is, and what that peer had spent on the run over all its starts."""
+
+    peer: str
+    settings: dict[str, str]
+    seconds: float = 0
+    gradient_seconds: float = 0
+    waiting_seconds: float = 0
+    bytes_sent: int = 0
+    metrics_bytes: int = 0
 
 
 class Store:
-    """Opens a node's folder and checks any checkpoint in it against `own`."""
+    """Opens a node's folder, and checks any checkpoint in it against this start's settings."""
 
-    def __init__(self, path: Path, own: Own, mesh: Mesh) -> None:
+    def __init__(self, path: Path, settings: dict[str, str], mesh: Mesh) -> None:
         self._folder, self._mesh = RunFolder(path), mesh
         self._opened = self._saved_at = time.monotonic()
+        self._own = Own(peer=mesh.me, settings=settings)
+        self._record: Record | None = None
+        # Of the checkpoint that was found.
+        self.ledger: Ledger | None = None
         try:
-            self._record = self._read(own)
-            self.header = self._record.header if self._record else None
-            self.own = (self.header and self.header.own) or own
-            self._before = self.own.model_copy()
-            self._folder.open_metrics(keep=self.own.metrics_bytes)
-            setup = {"id": own.peer, "weights": mesh.declared.rows, "settings": own.settings}
-            if not self.has_result:
+            if found := self._folder.find_checkpoint():
+                self._read(found)
+            self._folder.open_metrics(keep=self._own.metrics_bytes)
+            if not self.has_model:
+                setup = {"id": mesh.me, "weights": mesh.declared.rows, "settings": settings}
                 replace_json(path / SETUP, setup)
         except DasgdError:
             self.close()
@@ -51,72 +66,81 @@ class Store:
         return time.monotonic() - self._saved_at
 
     @property
-    def has_result(self) -> bool:
-        finished = self.header is not None and self.header.ledger.finished
-        return finished and (self._folder.path / MODEL).exists()
+    def has_model(self) -> bool:
+        return (self._folder.path / MODEL).exists()
 
     def resume(self, replica: Replica) -> None:
         """Load the checkpoint that was found."""
         record, self._record = self._record, None
         assert record is not None
         try:
-            replica.restore(record)
+            replica.restore(record, own=True)
         except ValueError as error:
             raise self._unusable(str(error)) from None
 
+    def count_gradient(self, seconds: float) -> None:
+        self._own.gradient_seconds += seconds
+
     def add_metrics(self, row: dict[str, Any]) -> None:
-        self._count()
-        row |= {key: round(getattr(self.own, key), 3) for key in _TOTALS}
+        row |= self._totals(digits=3)
         self._folder.add_metrics(row)
 
     def add_event(self, entry: dict[str, Any]) -> None:
-        self._count()
-        self._folder.add_event(entry | {"seconds": round(self.own.seconds, 3)})
+        self._folder.add_event(entry | {"seconds": self._totals(digits=3)["seconds"]})
 
     def checkpoint(self, replica: Replica) -> None:
-        self._count()
-        self.own.metrics_bytes = self._folder.sync_metrics()
-        replace_file(self._folder.path / CHECKPOINT, replica.record(own=True, frozen=True).write)
+        record = replica.record(own=True, frozen=True)
+        record.header["own"] = (
+            self._own.model_dump()
+            | self._totals(digits=6)
+            | {"metrics_bytes": self._folder.sync_metrics()}
+        )
+        replace_file(self._folder.path / CHECKPOINT, record.write)
         self._saved_at = time.monotonic()
 
-    def save_result(
-        self, replica: Replica, own_scores: Scores, exports: Mapping[str, bytes] | None = None
-    ) -> None:
+    def save_result(self, replica: Replica, exports: Mapping[str, bytes]) -> None:
         """The model comes last, so a folder that has one has everything."""
+        if self.has_model:
+            with storing(model := self._folder.path / MODEL):
+                model.replace(self._folder.path / REPLACED_MODEL)
         self.checkpoint(replica)
-        replace_json(self._folder.path / SUMMARY, summarise(replica, own_scores, None))
-        for name, content in (exports or {}).items():
+        self.save_summary(replica, None)
+        for name, content in exports.items():
             with storing(path := self._folder.path / name):
                 path.parent.mkdir(parents=True, exist_ok=True)
             replace_file(path, content)
-        weights = replica.learner.state_dict(replica.state.x)
+        weights = replica.learner.state_dict(replica.state.iterate.x)
         replace_file(self._folder.path / MODEL, safetensors.torch.save(weights))
 
-    def save_failure(self, replica: Replica, error: DasgdError) -> None:
-        self._count()
-        replace_json(self._folder.path / SUMMARY, summarise(replica, {}, error))
+    def save_summary(self, replica: Replica, error: DasgdError | None) -> None:
+        summary = summarise(self._mesh.me, replica, self._totals(digits=2), error)
+        replace_json(self._folder.path / SUMMARY, summary)
 
     def close(self) -> None:
         self._folder.close()
 
-    def _count(self) -> None:
-        self.own.seconds = self._before.seconds + time.monotonic() - self._opened
-        self.own.bytes_sent = self._before.bytes_sent + self._mesh.bytes_sent
-        self.own.waiting_seconds = self._before.waiting_seconds + self._mesh.seconds_waited
+    def _totals(self, digits: int) -> dict[str, float]:
+        own, mesh = self._own, self._mesh
+        return {
+            "seconds": round(own.seconds + time.monotonic() - self._opened, digits),
+            "gradient_seconds": round(own.gradient_seconds, digits),
+            "waiting_seconds": round(own.waiting_seconds + mesh.seconds_waited, digits),
+            "bytes_sent": own.bytes_sent + mesh.bytes_sent,
+        }
 
-    def _read(self, own: Own) -> Record | None:
-        if (path := self._folder.find_checkpoint()) is None:
-            return None
+    def _read(self, path: Path) -> None:
         try:
             record = Record.read(path)
+            saved = from_json(Own | None, record.header.get("own"), {})
+            ledger = from_json(Ledger, record.header.get("ledger"), {})
         except ValueError as error:
             raise self._unusable(str(error)) from None
-        saved = record.header.own
+        own = self._own
         if saved is None or saved.peer != own.peer:
             raise self._unusable(f"belongs to {saved.peer if saved else 'no peer'}, not {own.peer}")
         if changed := differences("the checkpoint", saved.settings, "this start", own.settings):
             raise self._unusable(f"is of another run ({changed})")
-        return record
+        self._record, self._own, self.ledger = record, saved, ledger
 
     def _unusable(self, why: str) -> StorageError:
         return StorageError(

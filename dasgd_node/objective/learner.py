@@ -1,7 +1,6 @@
 """A model and one peer's data, as a function from a flat vector to a gradient and to scores."""
 
 import math
-import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
@@ -38,8 +37,6 @@ class Learner:
     ) -> None:
         # How much this peer's gradient counts in the network's average.
         self.weight = 1.0
-        # The time spent on gradients in all, and on the last one.
-        self.seconds = self.last_seconds = 0.0
         self.samples = samples
         self.model = PreparedModel(model, measures, device)
         setting = Setting(samples, spec, training, seed)
@@ -57,7 +54,7 @@ class Learner:
 
     def gradient(self, x: Tensor, iteration: int) -> tuple[Tensor, float, Tensor]:
         """This peer's weighted gradient, its loss and its weighted BatchNorm moments."""
-        began, key = time.monotonic(), 0 if self._exact_gradients else iteration
+        key = 0 if self._exact_gradients else iteration
         if self._batches[0] != key:
             batches = self.samples.training(iteration)
             self._batches = key, [self.model.placed(batch) for batch in batches]
@@ -76,8 +73,6 @@ class Learner:
         moments = self.norms.moments()
         if self.weight != 1:
             gradient, moments = gradient.mul_(self.weight), moments * self.weight
-        self.last_seconds = time.monotonic() - began
-        self.seconds += self.last_seconds
         return gradient, loss, moments
 
     @torch.no_grad()

@@ -7,8 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from dasgd_node.data.batches import Batch
-from dasgd_node.data.samples import Samples
+from dasgd_node.data.batches import Batch, Samples
 from dasgd_node.data.seeds import seed_torch
 from dasgd_node.data.spec import DataSpec
 from dasgd_node.errors import blaming

@@ -107,12 +107,12 @@ class Task:
             model = self._blueprint.build(training.seed, spec.shape, spec.outputs)
         seed = derive(training.seed, topology.ids.index(self._peer_id))
         noisy = spec.batch_size is not None
-        auto = topology.algorithm.name == "auto"
-        holds_out = noisy and (auto or topology.settles)
+        tunes = topology.algorithm.spec.self_tuning
+        holds_out = noisy and (tunes or topology.settles)
         samples = Samples(self._open(spec.preprocessing), spec.batch_size, holds_out, seed)
         loss, metric = self._given.loss or spec.loss, self._given.metric or training.metric
         scores = measures(loss, metric, topology.folder)
-        passes = TUNED if auto and noisy else AS_WRITTEN
+        passes = TUNED if tunes and noisy else AS_WRITTEN
         return Learner(model, samples, scores, spec, training, self.device, passes, seed)
 
     def _open(self, preprocessing: dict[str, object]) -> LocalData:

@@ -11,35 +11,47 @@ COMMON_KEYS = ("name", "initial_stepsize", "tau", "settle")
 
 @dataclass(frozen=True)
 class MethodSpec:
-    """A method that has no `mixing_rounds` averages exactly."""
+    """One method. `rule` names what builds it, as `module:name` under `dasgd_node.optim`."""
 
+    rule: str
     # Its other keys, and any default of its own for a common one.
     defaults: Mapping[str, float]
-    # The model-sized vectors that it mixes in each iteration, with minibatches and at full batch.
+    # The model-sized vectors that it gossips in each iteration, with minibatches and at full
+    # batch. A method with no `mixing_rounds` gossips until it has the exact average.
     vectors: tuple[int, int] = (1, 1)
     aliases: tuple[str, ...] = ()
+    # Whether it adds up over trees, and does not gossip.
+    sums: bool = False
+    # Whether it settles unasked, and may adapt the model's arithmetic to train it better.
+    self_tuning: bool = False
 
     def reads(self, key: str) -> bool:
         return key in COMMON_KEYS or key in self.defaults
 
 
 METHODS = {
-    "auto": MethodSpec({"beta": 1.3, "r": 0.99}),
-    "paper": MethodSpec({"beta": 1.3, "r": 0.99, "mixing_rounds": 10}, (3, 2), ("algorithm-1",)),
+    "auto": MethodSpec("auto:auto", {"beta": 1.3, "r": 0.99}, sums=True, self_tuning=True),
+    "paper": MethodSpec(
+        "paper:paper", {"beta": 1.3, "r": 0.99, "mixing_rounds": 10}, (3, 2), ("algorithm-1",)
+    ),
     "dsgd": MethodSpec(
+        "dsgd:Dsgd",
         {"initial_stepsize": 0.1, "decay": 0.5, "mixing_rounds": 1},
         aliases=("distributed-sgd", "decentralised-sgd"),
     ),
     "gradient-tracking": MethodSpec(
+        "gradient_tracking:GradientTracking",
         {"initial_stepsize": 0.1, "decay": 0.0, "mixing_rounds": 1},
         (2, 2),
         ("gt", "dsgt", "stochastic-gt"),
     ),
     "dadam": MethodSpec(
-        {"initial_stepsize": 0.01, "decay": 0.5, "mixing_rounds": 1}, aliases=("distributed-adam",)
+        "adam:Dadam",
+        {"initial_stepsize": 0.01, "decay": 0.5, "mixing_rounds": 1},
+        aliases=("distributed-adam",),
     ),
-    "adam": MethodSpec({"decay": 0.0}, aliases=("centralised-adam",)),
-    "adaptive-sgd": MethodSpec({}, (2, 1), ("adsgd",)),
+    "adam": MethodSpec("adam:Adam", {"decay": 0.0}, aliases=("centralised-adam",)),
+    "adaptive-sgd": MethodSpec("adaptive_sgd:AdaptiveSgd", {}, (2, 1), ("adsgd",)),
 }
 
 

@@ -10,7 +10,6 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from dasgd_node.topology.methods import METHODS
 from dasgd_node.topology.settings import Algorithm
 from dasgd_node.topology.weights import Weights
 
@@ -19,13 +18,9 @@ SAME_EIGENVALUE = 1e-12
 MAX_MAGNIFICATION = 1000.0
 # On long graphs Chebyshev rounds magnify them more, so there three digits must do.
 LONG_MAGNIFICATION = 10_000.0
-# The share of the peers' disagreement that Chebyshev rounds may leave in training.
-TRAINING_RESIDUAL = 0.01
-# The same for a centralised method, where it is as small as float32's rounding.
-CENTRALISED_RESIDUAL = 1e-7
-# Iterations between the times that `auto` sends y2.
-PROBE_EVERY = 8
-# Under exact averaging all nodes take the same step, and only rounding moves them apart.
+# The share of the peers' disagreement that a centralised method may leave: float32's rounding.
+RESIDUAL = 1e-7
+# Under a centralised method all nodes take the same step, and only rounding moves them apart.
 MIX_X_EVERY = 32
 
 
@@ -38,11 +33,11 @@ class Plan:
     exact: bool = False
 
 
-def training_plan(weights: Weights, algorithm: Algorithm) -> Plan:
-    """What the method does each time that it mixes a vector."""
-    if METHODS[algorithm.name].reads("mixing_rounds"):
+def gossip_plan(weights: Weights, algorithm: Algorithm) -> Plan:
+    """What a method that gossips does each time that it mixes a vector."""
+    if algorithm.spec.reads("mixing_rounds"):
         return power(weights, algorithm.mixing_rounds)
-    return average(weights, TRAINING_RESIDUAL if algorithm.name == "auto" else CENTRALISED_RESIDUAL)
+    return average(weights, RESIDUAL)
 
 
 def power(weights: Weights, exponent: int) -> Plan:
@@ -70,7 +65,7 @@ def average(weights: Weights, residual: float) -> Plan:
     count = math.ceil(math.acosh(1 / residual) / math.acosh((1 - centre) / radius))
     nodes = centre - radius * np.cos(np.pi * (np.arange(count) + 0.5) / count)
     inexact = _steps(_leja(nodes))
-    # Inexact rounds must mix x as well as y1, so they cost double.
+    # The exact average is worth up to twice the rounds.
     if len(roots) <= 2 * count:
         exact, limit = (
             _steps(_leja(roots)),

@@ -68,7 +68,7 @@ class Topology(Section):
         """Whether the run winds down by itself. Without that or a budget, it might never end."""
         if self.algorithm.settle is not None:
             return self.algorithm.settle
-        return self.algorithm.name == "auto" or not (
+        return self.algorithm.spec.self_tuning or not (
             self.training.epochs or self.training.iterations
         )
 

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, Field, field_validator, model_serializer, model_validator
 
 from dasgd_node.topology.fields import AnyCase, Count, Positive, Section, suggestion
-from dasgd_node.topology.methods import METHODS, method_name
+from dasgd_node.topology.methods import METHODS, MethodSpec, method_name
 
 LOSSES = ("cross_entropy", "mse", "bce")
 
@@ -40,13 +40,15 @@ class Algorithm(Section):
         vars(self).update({k: value for k, value in method.defaults.items() if k not in given})
         return self
 
+    @property
+    def spec(self) -> MethodSpec:
+        return METHODS[self.name]
+
     @model_serializer(mode="wrap")
     def _used_keys(self, dump: Any) -> dict[str, Any]:
-        # `auto` keeps them all, since its stored checkpoints list mixing_rounds.
-        reads = METHODS[self.name].reads
-        return {
-            key: value for key, value in dump(self).items() if reads(key) or self.name == "auto"
-        }
+        # Stored runs and comparisons of the self-tuning method list every key.
+        spec = self.spec
+        return {key: v for key, v in dump(self).items() if spec.reads(key) or spec.self_tuning}
 
 
 class Training(Section):

@@ -1,5 +1,6 @@
 """The mixing matrix W, held to the paper's Assumption 2."""
 
+import zlib
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -10,6 +11,14 @@ import numpy as np
 from dasgd_node.topology.graphs import distances
 
 TOLERANCE = 1e-9
+
+
+@dataclass(frozen=True)
+class Tree:
+    """A spanning tree. Its root has no parent."""
+
+    parents: dict[str, str]
+    children: dict[str, list[str]]
 
 
 @dataclass(frozen=True)
@@ -64,9 +73,27 @@ class Weights:
     def diameter(self) -> int:
         return max(max(row.values()) for row in self.hops.values())
 
-    def relay(self, author: str, reader: str) -> str:
-        """The one neighbour from which `reader` gets word from `author`, by a shortest path."""
-        return min(sorted(self.rows[reader]), key=self.hops[author].__getitem__)
+    @cached_property
+    def by_centrality(self) -> list[str]:
+        """The peers, from the one whose furthest peer is nearest. Ties keep their order."""
+        return sorted(self.rows, key=lambda peer: max(self.hops[peer].values()))
+
+    def tree(self, root: str) -> Tree:
+        """The shortest paths from every peer to `root`."""
+        if root not in self._trees:
+            hops, tree = self.hops[root], Tree({}, {peer: [] for peer in self.rows})
+            for peer in (peer for peer in self.rows if peer != root):
+                nearer = sorted(other for other in self.rows[peer] if hops[other] < hops[peer])
+                # Breaking ties differently for each pair spreads the trees over the links.
+                parent = nearer[zlib.crc32(f"{root} {peer}".encode()) % len(nearer)]
+                tree.parents[peer] = parent
+                tree.children[parent].append(peer)
+            self._trees[root] = tree
+        return self._trees[root]
+
+    @cached_property
+    def _trees(self) -> dict[str, Tree]:
+        return {}
 
     def check(self) -> None:
         """Raise ValueError, with the mend, where Assumption 2 fails."""

@@ -9,7 +9,7 @@ from dasgd_node.transport.mesh import Mesh
 
 log = logging.getLogger("dasgd")
 
-PROTOCOL = 2
+PROTOCOL = 3
 
 
 @dataclass

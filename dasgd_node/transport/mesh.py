@@ -4,7 +4,7 @@ import logging
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -16,17 +16,15 @@ from dasgd_node.transport.wire import Assembler, Misbehaviour, Parcel
 
 log = logging.getLogger("dasgd")
 
-# Rounds run in lockstep, so an honest neighbour is at most one round ahead.
-INBOX_PARCELS = 2
 MAX_NOTES_BYTES = 32 * 1024 * 1024
 BAN_SECONDS = 60.0
-# How long a node that was asked to leave still waits for one round.
+# How long a node that was asked to leave still waits for one parcel.
 PARTING_SECONDS = 5.0
 _POLL_SECONDS = 0.2
 
 
 class Regroup(Exception):
-    """The view changed. The round in progress is void, and the peers must meet again."""
+    """The view changed. The transaction in progress is void, and the peers must meet again."""
 
 
 class Link(Protocol):
@@ -46,7 +44,7 @@ class Connection:
     assembler: Assembler = field(default_factory=Assembler)
     inbox: deque[Parcel] = field(default_factory=deque)
     heard: float = field(default_factory=time.monotonic)
-    # Frames since the last count that brought no round forward.
+    # Frames since the last count that completed no parcel.
     chatter: int = 0
 
 
@@ -63,6 +61,8 @@ class Mesh:
     ) -> None:
         self.me, self.declared, self.leaving = me, declared, leaving
         self.parcel_limit = MAX_NOTES_BYTES
+        # An honest neighbour is at most one collective call ahead, and a call has a tree a peer.
+        self.inbox_limit = 2 * len(declared.rows) + 4
         self.bytes_sent = 0
         self.seconds_waited = 0.0
         self._busy_timeout = busy_timeout
@@ -123,7 +123,8 @@ class Mesh:
                     self._spread(wire.report_frame(news))
                 # News travels ahead of parcels, so a parcel from another view is a stale one.
                 if parcel and parcel.header.view == self._roster.view:
-                    if len(connection.inbox) >= INBOX_PARCELS:
+                    held = sum(waiting.header.size for waiting in connection.inbox)
+                    if len(connection.inbox) >= self.inbox_limit or held > self.parcel_limit:
                         raise Misbehaviour("sent a flood of parcels")
                     connection.chatter -= 1
                     connection.inbox.append(parcel)
@@ -166,27 +167,33 @@ class Mesh:
             if connection := self._connections.get(peer):
                 self.detach(connection, f"it {fault}")
 
-    def swap(self, view: int, outgoing: Mapping[str, list[bytes]]) -> dict[str, Parcel]:
-        """Send each neighbour its frames and await a parcel from each, or raise Regroup."""
+    def check(self, view: int) -> None:
+        """Show that the node is not hung, and raise Regroup if `view` has ended."""
+        self._active = time.monotonic()
+        if self._roster.view != view:
+            raise Regroup
+
+    def post(self, view: int, peer: str, frames: list[bytes]) -> None:
+        """Send a neighbour one parcel's frames, without waiting."""
         with self._changed:
-            began = self._active = time.monotonic()
-            if self._roster.view != view:
-                raise Regroup
-            partners = [self._connections[peer] for peer in outgoing]
-            for connection in partners:
-                self._send(connection, outgoing[connection.peer])
-            while self._roster.view == view:
-                late = next((c for c in partners if not c.inbox), None)
+            self.check(view)
+            self._send(self._connections[peer], frames)
+
+    def collect(self, view: int, peer: str) -> Parcel:
+        """Await a neighbour's next parcel, or raise Regroup."""
+        with self._changed:
+            began = time.monotonic()
+            while True:
+                self.check(view)
+                if inbox := self._connections[peer].inbox:
+                    return inbox.popleft()
                 waited = self._active - began
-                if late is None:
-                    return {c.peer: c.inbox.popleft() for c in partners}
                 if waited > PARTING_SECONDS and self.leaving():
-                    break
+                    raise Regroup
                 # A hung node withdraws by itself after one busy_timeout. This is the backstop.
                 if waited > 2 * self._busy_timeout:
-                    self.ban(late.peer, f"sent nothing of use for {waited:.0f} s")
+                    self.ban(peer, f"sent nothing of use for {waited:.0f} s")
                 self._wait(_POLL_SECONDS)
-            raise Regroup
 
     def idle(self, seconds: float, view: int | None = None) -> bool:
         """Wait out `seconds`. True if the node must leave, or `view` ended, before that."""

@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1f\x64\x61sgd_node/transport/node.proto\x12\x08\x64\x61sgd.v1\"{\n\x05\x46rame\x12\r\n\x05\x63hunk\x18\x01 \x01(\x0c\x12 \n\x06header\x18\x02 \x01(\x0b\x32\x10.dasgd.v1.Header\x12\x1e\n\x05hello\x18\x03 \x01(\x0b\x32\x0f.dasgd.v1.Hello\x12!\n\x07reports\x18\x04 \x03(\x0b\x32\x10.dasgd.v1.Report\"\xf2\x01\n\x05Hello\x12\x10\n\x08protocol\x18\x01 \x01(\r\x12\x0c\n\x04peer\x18\x02 \x01(\t\x12/\n\x08settings\x18\x03 \x03(\x0b\x32\x1d.dasgd.v1.Hello.SettingsEntry\x12+\n\x06shapes\x18\x04 \x03(\x0b\x32\x1b.dasgd.v1.Hello.ShapesEntry\x12\x0b\n\x03run\x18\x05 \x01(\t\x1a/\n\rSettingsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a-\n\x0bShapesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"F\n\x06Report\x12\x0c\n\x04peer\x18\x01 \x01(\t\x12\x10\n\x08sequence\x18\x02 \x01(\x04\x12\r\n\x05nonce\x18\x03 \x01(\x04\x12\r\n\x05links\x18\x04 \x03(\t\"f\n\x06Header\x12\x0c\n\x04view\x18\x01 \x01(\x06\x12\r\n\x05round\x18\x02 \x01(\x04\x12\"\n\x07\x63ontent\x18\x03 \x01(\x0e\x32\x11.dasgd.v1.Content\x12\x0c\n\x04size\x18\x04 \x01(\x04\x12\r\n\x05votes\x18\x05 \x01(\r\"t\n\x0cProbeRequest\x12\x0f\n\x07padding\x18\x01 \x01(\x0c\x12\x13\n\x0breply_bytes\x18\x02 \x01(\r\x12\x1e\n\x05hello\x18\x03 \x01(\x0b\x32\x0f.dasgd.v1.Hello\x12\x1e\n\x05speed\x18\x04 \x01(\x0b\x32\x0f.dasgd.v1.Speed\"=\n\nProbeReply\x12\x0f\n\x07padding\x18\x01 \x01(\x0c\x12\x1e\n\x05hello\x18\x02 \x01(\x0b\x32\x0f.dasgd.v1.Hello\"?\n\x05Speed\x12\x12\n\nround_trip\x18\x01 \x01(\x01\x12\x0f\n\x07sending\x18\x02 \x01(\x01\x12\x11\n\treceiving\x18\x03 \x01(\x01\"\x0f\n\rStatusRequest\"\xc1\x03\n\x0bStatusReply\x12\x0c\n\x04peer\x18\x01 \x01(\t\x12\r\n\x05state\x18\x02 \x01(\t\x12\x11\n\titeration\x18\x03 \x01(\x04\x12\r\n\x05\x65poch\x18\x04 \x01(\x01\x12\x1b\n\x0elast_iteration\x18\x05 \x01(\x04H\x00\x88\x01\x01\x12\x15\n\x08stepsize\x18\x06 \x01(\x01H\x01\x88\x01\x01\x12\x11\n\x04loss\x18\x07 \x01(\x01H\x02\x88\x01\x01\x12\x31\n\x06scores\x18\x08 \x03(\x0b\x32!.dasgd.v1.StatusReply.ScoresEntry\x12/\n\x05links\x18\t \x03(\x0b\x32 .dasgd.v1.StatusReply.LinksEntry\x12\x0f\n\x07members\x18\n \x03(\t\x12\x12\n\nbytes_sent\x18\x0b \x01(\x04\x12\x0f\n\x07seconds\x18\x0c \x01(\x01\x12\x0c\n\x04hung\x18\r \x01(\x08\x1a-\n\x0bScoresEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x1a,\n\nLinksEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x42\x11\n\x0f_last_iterationB\x0b\n\t_stepsizeB\x07\n\x05_loss\"\r\n\x0bStopRequest\"\x0b\n\tStopReply*b\n\x07\x43ontent\x12\x11\n\rCONTENT_NOTES\x10\x00\x12\r\n\tCONTENT_X\x10\x01\x12\r\n\tCONTENT_Y\x10\x02\x12\x11\n\rCONTENT_STATE\x10\x03\x12\x13\n\x0f\x43ONTENT_PADDING\x10\x04\x32\xdd\x01\n\x04Node\x12\x30\n\x08\x45xchange\x12\x0f.dasgd.v1.Frame\x1a\x0f.dasgd.v1.Frame(\x01\x30\x01\x12\x35\n\x05Probe\x12\x16.dasgd.v1.ProbeRequest\x1a\x14.dasgd.v1.ProbeReply\x12\x38\n\x06Status\x12\x17.dasgd.v1.StatusRequest\x1a\x15.dasgd.v1.StatusReply\x12\x32\n\x04Stop\x12\x15.dasgd.v1.StopRequest\x1a\x13.dasgd.v1.StopReplyb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1f\x64\x61sgd_node/transport/node.proto\x12\x08\x64\x61sgd.v1\"{\n\x05\x46rame\x12\r\n\x05\x63hunk\x18\x01 \x01(\x0c\x12 \n\x06header\x18\x02 \x01(\x0b\x32\x10.dasgd.v1.Header\x12\x1e\n\x05hello\x18\x03 \x01(\x0b\x32\x0f.dasgd.v1.Hello\x12!\n\x07reports\x18\x04 \x03(\x0b\x32\x10.dasgd.v1.Report\"\xf2\x01\n\x05Hello\x12\x10\n\x08protocol\x18\x01 \x01(\r\x12\x0c\n\x04peer\x18\x02 \x01(\t\x12/\n\x08settings\x18\x03 \x03(\x0b\x32\x1d.dasgd.v1.Hello.SettingsEntry\x12+\n\x06shapes\x18\x04 \x03(\x0b\x32\x1b.dasgd.v1.Hello.ShapesEntry\x12\x0b\n\x03run\x18\x05 \x01(\t\x1a/\n\rSettingsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a-\n\x0bShapesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"F\n\x06Report\x12\x0c\n\x04peer\x18\x01 \x01(\t\x12\x10\n\x08sequence\x18\x02 \x01(\x04\x12\r\n\x05nonce\x18\x03 \x01(\x04\x12\r\n\x05links\x18\x04 \x03(\t\"X\n\x06Header\x12\x0c\n\x04view\x18\x01 \x01(\x06\x12\x10\n\x08sequence\x18\x02 \x01(\x04\x12\x0c\n\x04size\x18\x04 \x01(\x04\x12\r\n\x05votes\x18\x05 \x01(\r\x12\x0b\n\x03tag\x18\x06 \x01(\tJ\x04\x08\x03\x10\x04\"t\n\x0cProbeRequest\x12\x0f\n\x07padding\x18\x01 \x01(\x0c\x12\x13\n\x0breply_bytes\x18\x02 \x01(\r\x12\x1e\n\x05hello\x18\x03 \x01(\x0b\x32\x0f.dasgd.v1.Hello\x12\x1e\n\x05speed\x18\x04 \x01(\x0b\x32\x0f.dasgd.v1.Speed\"=\n\nProbeReply\x12\x0f\n\x07padding\x18\x01 \x01(\x0c\x12\x1e\n\x05hello\x18\x02 \x01(\x0b\x32\x0f.dasgd.v1.Hello\"?\n\x05Speed\x12\x12\n\nround_trip\x18\x01 \x01(\x01\x12\x0f\n\x07sending\x18\x02 \x01(\x01\x12\x11\n\treceiving\x18\x03 \x01(\x01\"\x0f\n\rStatusRequest\"\xc1\x03\n\x0bStatusReply\x12\x0c\n\x04peer\x18\x01 \x01(\t\x12\r\n\x05state\x18\x02 \x01(\t\x12\x11\n\titeration\x18\x03 \x01(\x04\x12\r\n\x05\x65poch\x18\x04 \x01(\x01\x12\x1b\n\x0elast_iteration\x18\x05 \x01(\x04H\x00\x88\x01\x01\x12\x15\n\x08stepsize\x18\x06 \x01(\x01H\x01\x88\x01\x01\x12\x11\n\x04loss\x18\x07 \x01(\x01H\x02\x88\x01\x01\x12\x31\n\x06scores\x18\x08 \x03(\x0b\x32!.dasgd.v1.StatusReply.ScoresEntry\x12/\n\x05links\x18\t \x03(\x0b\x32 .dasgd.v1.StatusReply.LinksEntry\x12\x0f\n\x07members\x18\n \x03(\t\x12\x12\n\nbytes_sent\x18\x0b \x01(\x04\x12\x0f\n\x07seconds\x18\x0c \x01(\x01\x12\x0c\n\x04hung\x18\r \x01(\x08\x1a-\n\x0bScoresEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x1a,\n\nLinksEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x42\x11\n\x0f_last_iterationB\x0b\n\t_stepsizeB\x07\n\x05_loss\"\r\n\x0bStopRequest\"\x0b\n\tStopReply2\xdd\x01\n\x04Node\x12\x30\n\x08\x45xchange\x12\x0f.dasgd.v1.Frame\x1a\x0f.dasgd.v1.Frame(\x01\x30\x01\x12\x35\n\x05Probe\x12\x16.dasgd.v1.ProbeRequest\x1a\x14.dasgd.v1.ProbeReply\x12\x38\n\x06Status\x12\x17.dasgd.v1.StatusRequest\x1a\x15.dasgd.v1.StatusReply\x12\x32\n\x04Stop\x12\x15.dasgd.v1.StopRequest\x1a\x13.dasgd.v1.StopReplyb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -39,8 +39,6 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_STATUSREPLY_SCORESENTRY']._serialized_options = b'8\001'
   _globals['_STATUSREPLY_LINKSENTRY']._loaded_options = None
   _globals['_STATUSREPLY_LINKSENTRY']._serialized_options = b'8\001'
-  _globals['_CONTENT']._serialized_start=1334
-  _globals['_CONTENT']._serialized_end=1432
   _globals['_FRAME']._serialized_start=45
   _globals['_FRAME']._serialized_end=168
   _globals['_HELLO']._serialized_start=171
@@ -52,25 +50,25 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_REPORT']._serialized_start=415
   _globals['_REPORT']._serialized_end=485
   _globals['_HEADER']._serialized_start=487
-  _globals['_HEADER']._serialized_end=589
-  _globals['_PROBEREQUEST']._serialized_start=591
-  _globals['_PROBEREQUEST']._serialized_end=707
-  _globals['_PROBEREPLY']._serialized_start=709
-  _globals['_PROBEREPLY']._serialized_end=770
-  _globals['_SPEED']._serialized_start=772
-  _globals['_SPEED']._serialized_end=835
-  _globals['_STATUSREQUEST']._serialized_start=837
-  _globals['_STATUSREQUEST']._serialized_end=852
-  _globals['_STATUSREPLY']._serialized_start=855
-  _globals['_STATUSREPLY']._serialized_end=1304
-  _globals['_STATUSREPLY_SCORESENTRY']._serialized_start=1172
-  _globals['_STATUSREPLY_SCORESENTRY']._serialized_end=1217
-  _globals['_STATUSREPLY_LINKSENTRY']._serialized_start=1219
-  _globals['_STATUSREPLY_LINKSENTRY']._serialized_end=1263
-  _globals['_STOPREQUEST']._serialized_start=1306
-  _globals['_STOPREQUEST']._serialized_end=1319
-  _globals['_STOPREPLY']._serialized_start=1321
-  _globals['_STOPREPLY']._serialized_end=1332
-  _globals['_NODE']._serialized_start=1435
-  _globals['_NODE']._serialized_end=1656
+  _globals['_HEADER']._serialized_end=575
+  _globals['_PROBEREQUEST']._serialized_start=577
+  _globals['_PROBEREQUEST']._serialized_end=693
+  _globals['_PROBEREPLY']._serialized_start=695
+  _globals['_PROBEREPLY']._serialized_end=756
+  _globals['_SPEED']._serialized_start=758
+  _globals['_SPEED']._serialized_end=821
+  _globals['_STATUSREQUEST']._serialized_start=823
+  _globals['_STATUSREQUEST']._serialized_end=838
+  _globals['_STATUSREPLY']._serialized_start=841
+  _globals['_STATUSREPLY']._serialized_end=1290
+  _globals['_STATUSREPLY_SCORESENTRY']._serialized_start=1158
+  _globals['_STATUSREPLY_SCORESENTRY']._serialized_end=1203
+  _globals['_STATUSREPLY_LINKSENTRY']._serialized_start=1205
+  _globals['_STATUSREPLY_LINKSENTRY']._serialized_end=1249
+  _globals['_STOPREQUEST']._serialized_start=1292
+  _globals['_STOPREQUEST']._serialized_end=1305
+  _globals['_STOPREPLY']._serialized_start=1307
+  _globals['_STOPREPLY']._serialized_end=1318
+  _globals['_NODE']._serialized_start=1321
+  _globals['_NODE']._serialized_end=1542
 # @@protoc_insertion_point(module_scope)

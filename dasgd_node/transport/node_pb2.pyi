@@ -1,23 +1,9 @@
 from google.protobuf.internal import containers as _containers
-from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
 from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Mapping, Optional as _Optional, Union as _Union
 
 DESCRIPTOR: _descriptor.FileDescriptor
-
-class Content(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
-    __slots__ = ()
-    CONTENT_NOTES: _ClassVar[Content]
-    CONTENT_X: _ClassVar[Content]
-    CONTENT_Y: _ClassVar[Content]
-    CONTENT_STATE: _ClassVar[Content]
-    CONTENT_PADDING: _ClassVar[Content]
-CONTENT_NOTES: Content
-CONTENT_X: Content
-CONTENT_Y: Content
-CONTENT_STATE: Content
-CONTENT_PADDING: Content
 
 class Frame(_message.Message):
     __slots__ = ("chunk", "header", "hello", "reports")
@@ -72,18 +58,18 @@ class Report(_message.Message):
     def __init__(self, peer: _Optional[str] = ..., sequence: _Optional[int] = ..., nonce: _Optional[int] = ..., links: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Header(_message.Message):
-    __slots__ = ("view", "round", "content", "size", "votes")
+    __slots__ = ("view", "sequence", "size", "votes", "tag")
     VIEW_FIELD_NUMBER: _ClassVar[int]
-    ROUND_FIELD_NUMBER: _ClassVar[int]
-    CONTENT_FIELD_NUMBER: _ClassVar[int]
+    SEQUENCE_FIELD_NUMBER: _ClassVar[int]
     SIZE_FIELD_NUMBER: _ClassVar[int]
     VOTES_FIELD_NUMBER: _ClassVar[int]
+    TAG_FIELD_NUMBER: _ClassVar[int]
     view: int
-    round: int
-    content: Content
+    sequence: int
     size: int
     votes: int
-    def __init__(self, view: _Optional[int] = ..., round: _Optional[int] = ..., content: _Optional[_Union[Content, str]] = ..., size: _Optional[int] = ..., votes: _Optional[int] = ...) -> None: ...
+    tag: str
+    def __init__(self, view: _Optional[int] = ..., sequence: _Optional[int] = ..., size: _Optional[int] = ..., votes: _Optional[int] = ..., tag: _Optional[str] = ...) -> None: ...
 
 class ProbeRequest(_message.Message):
     __slots__ = ("padding", "reply_bytes", "hello", "speed")

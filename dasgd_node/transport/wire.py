@@ -21,7 +21,7 @@ class Misbehaviour(Exception):
 
 @dataclass(frozen=True)
 class Parcel:
-    """What one peer sends a neighbour in one round."""
+    """What one peer sends a neighbour in one step of a collective call."""
 
     header: pb.Header
     data: np.ndarray

@@ -5,11 +5,13 @@ from pathlib import Path
 
 import pytest
 import yaml
+from safetensors.torch import load_file
 
 import dasgd_node
 from tests.harness import metrics, simulated
 
-RELEASED = sorted(path for path in Path(__file__).parent.iterdir() if path.name.isdigit())
+FORMATS = Path(__file__).parent
+RELEASED = sorted(path for path in FORMATS.iterdir() if path.name.isdigit())
 ROWS = [{"size": 9.5, "colour": "red"}, {"size": 0.5, "colour": "blue"}]
 
 
@@ -27,3 +29,12 @@ def test_an_interrupted_run_resumes(tmp_path, release):
 @pytest.mark.parametrize("release", RELEASED, ids=lambda path: path.name)
 def test_a_finished_run_predicts(release):
     assert dasgd_node.predict(release / "finished", ROWS) == ["big", "small"]
+
+
+@pytest.mark.parametrize("stored", sorted(FORMATS.glob("2-methods/*")), ids=lambda path: path.name)
+def test_every_method_resumes_to_the_model_that_its_own_release_ended_with(tmp_path, stored):
+    out = shutil.copytree(stored, tmp_path / "out")
+    simulated(yaml.safe_load((stored / "topology.yaml").read_text()), out)
+    expected = load_file(stored / "unbroken.safetensors")
+    for name, tensor in load_file(out / "n0" / "model.safetensors").items():
+        assert (tensor - expected[name]).abs().max() < 1e-9

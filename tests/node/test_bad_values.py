@@ -11,23 +11,29 @@ from torch.utils.data import TensorDataset
 from dasgd_node.data.catalogue import given_source
 from dasgd_node.errors import DivergedError, InputError, NetworkError
 from dasgd_node.objective.task import Given
+from dasgd_node.privacy.gate import Gate
 from dasgd_node.transport.group import Group
 from dasgd_node.transport.mesh import Mesh
 from tests import problems
-from tests.faults import QUICK, Network
+from tests.faults import QUICK, LineNetwork
 from tests.harness import metrics, over_grpc, ring, simulated, summary
 
 
 @pytest.fixture
 def sent(monkeypatch):
-    """Whether each float64 vector that a node sent was finite."""
-    finite, swap = [], Group.swap
+    """Whether each vector that a node handed to its gate was finite."""
+    finite, gossip, mean = [], Gate.gossip, Gate.mean
 
-    def watched(group, symbol, data):
-        finite.append(np.isfinite(data.view(np.float64)).all())
-        return swap(group, symbol, data)
+    def gossiped(gate, fact, plan, vector):
+        finite.append(vector.isfinite().all())
+        return gossip(gate, fact, plan, vector)
 
-    monkeypatch.setattr(Group, "swap", watched)
+    def summed(gate, fact, pieces, bounds):
+        finite.extend(piece.values.isfinite().all() for piece in pieces)
+        return mean(gate, fact, pieces, bounds)
+
+    monkeypatch.setattr(Gate, "gossip", gossiped)
+    monkeypatch.setattr(Gate, "mean", summed)
     return finite
 
 
@@ -102,23 +108,26 @@ def test_auto_never_saves_a_run_that_keeps_diverging(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("spoil", "fault"),
+    ("algorithm", "spoil", "fault"),
     [
-        (lambda data: np.full(len(data), 255, np.uint8), "sent values that are not finite"),
-        (lambda data: data[:-8], "sent 32 bytes where 40 were due"),
+        ("paper", lambda data: np.full_like(data, 255), "sent values that are not finite"),
+        ("paper", lambda data: data[:-8], "sent 32 bytes where 40 were due"),
+        ("auto", lambda data: np.full_like(data, 127), "sent values that are not finite"),
+        ("auto", lambda data: data[:-8], "sent 48 bytes where 56 were due"),
     ],
 )
 def test_a_peer_that_sends_bad_vectors_is_dropped_and_named(
-    tmp_path, monkeypatch, caplog, spoil, fault
+    tmp_path, monkeypatch, caplog, algorithm, spoil, fault
 ):
-    swap, calls = Group.swap, iter(range(10**9))
+    send, calls = Group.send, iter(range(10**9))
 
-    def faulty(group, symbol, data):
-        return swap(group, symbol, spoil(data) if group.me == "n2" and next(calls) > 30 else data)
+    def faulty(group, peers, tag, data):
+        vector = group.me == "n2" and tag in ("x", "y", "gradients")
+        return send(group, peers, tag, spoil(data) if vector and next(calls) > 30 else data)
 
-    monkeypatch.setattr(Group, "swap", faulty)
-    document = ring(network=QUICK | {"rejoin_timeout": 0.5}, **problems.line())
-    network = Network(document, tmp_path).run()
+    monkeypatch.setattr(Group, "send", faulty)
+    document = ring(network=QUICK | {"rejoin_timeout": 0.5}, **problems.line(algorithm))
+    network = LineNetwork(document, tmp_path).run()
     assert f"dropped n2: it {fault}" in caplog.text
     assert {peer: type(error) for peer, error in network.errors.items()} == {"n2": NetworkError}
     assert summary(tmp_path / "n0")["missing"] == ["n2"]
@@ -145,7 +154,7 @@ def test_a_slow_node_changes_nothing_and_its_inbox_stays_bounded(tmp_path, monke
     over_grpc(document, tmp_path, given)
     together, apart = (load_file(f / "n0/model.safetensors") for f in (tmp_path / "one", tmp_path))
     assert torch.equal(together["weight"], apart["weight"])
-    assert 1 <= max(depths) <= 2
+    assert 1 <= max(depths) <= 3
 
 
 def test_nodes_with_other_settings_refuse_each_other_and_say_which(tmp_path):

@@ -4,6 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
+from dasgd_node.collectives.gossip import swap
 from dasgd_node.deploy.certificates import make_certificates
 from dasgd_node.topology.reading import parse_topology
 from dasgd_node.transport import node_pb2 as pb
@@ -49,7 +50,7 @@ class Pair:
         """Trade random bytes, and check that they arrive whole."""
         sent = np.random.default_rng(0).integers(0, 256, (2, size), np.uint8)
         with ThreadPoolExecutor(2) as pool:
-            first, second = pool.map(Group.swap, groups or self.groups(), "yy", sent)
+            first, second = pool.map(swap, groups or self.groups(), "yy", sent)
         assert np.array_equal(first["n1"], sent[1])
         assert np.array_equal(second["n0"], sent[0])
 

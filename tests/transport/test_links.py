@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
+from dasgd_node.collectives.gossip import swap
 from dasgd_node.errors import InputError
 from dasgd_node.transport import handshake, wire
 from dasgd_node.transport import node_pb2 as pb
@@ -111,7 +112,7 @@ def test_a_node_whose_own_work_hangs_withdraws(pair):
     ends = pair(peer_timeout=2, busy_timeout=2)
     waiting, _ = ends.groups()
     with pytest.raises(Regroup):
-        waiting.swap("y", np.zeros(4, np.uint8))
+        swap(waiting, "y", np.zeros(4, np.uint8))
     assert "n1 has been busy for over 2 s" in ends.meshes["n1"].barred("n0")
     ends.swap(10)
 
@@ -146,7 +147,7 @@ def parcel(view, size, data=b""):
 @pytest.mark.parametrize(
     ("frames", "fault"),
     [
-        (lambda view: parcel(view, 4, b"1234") * 3, "sent a flood of parcels"),
+        (lambda view: parcel(view, 4, b"1234") * 9, "sent a flood of parcels"),
         (lambda view: [wire.HEARTBEAT] * 200_000, "sent a flood of frames"),
         (lambda view: parcel(view, 1 << 40), "announced 1,099,511,627,776 bytes"),
         (lambda view: parcel(view, 2, b"1234"), "sent more bytes than it announced"),
@@ -161,7 +162,7 @@ def test_a_peer_that_breaks_the_protocol_is_dropped_and_named(pair, caplog, fram
     sending.link.send(frames(view))
     eventually(lambda: not ends.meshes["n0"].linked("n1"), "the drop")
     assert f"dropped n1: it {fault}" in caplog.text
-    assert len(received.inbox) <= 2
+    assert len(received.inbox) <= 8
     eventually(lambda: "has dropped n1" in link_state(ends, "n1", "n0"), "the next refusal")
 
 

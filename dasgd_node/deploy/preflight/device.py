@@ -11,7 +11,7 @@ import torch
 from dasgd_node.deploy.preflight import Finding
 from dasgd_node.errors import DasgdError, InputError
 from dasgd_node.objective.task import Given, Task
-from dasgd_node.privacy.gate import Alone
+from dasgd_node.privacy.gate import Gate
 from dasgd_node.topology.data import FILE_KINDS
 from dasgd_node.topology.reading import parse_topology
 from dasgd_node.topology.schema import Topology
@@ -29,7 +29,7 @@ def check_device(topology: Topology, me: str) -> Generator[Finding, None, dict[s
         task = Task(_alone(topology, me) if from_files else topology, me, Given(), local_index=0)
         shapes = dict(task.shapes)
         try:
-            terms = task.negotiate(Alone(me))
+            terms = task.negotiate(Gate.alone(me))
         except InputError as error:
             if not from_files or len(topology.peers) == 1:
                 raise

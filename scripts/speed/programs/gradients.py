@@ -10,14 +10,13 @@ from pathlib import Path
 
 import torch
 
-from dasgd_node.algorithm.auto import Auto
-from dasgd_node.algorithm.method import Problem
-from dasgd_node.algorithm.state import Progress
+from dasgd_node.data.spec import DataSpec
 from dasgd_node.node.allocator import keep_freed_memory
 from dasgd_node.node.folder import CHECKPOINT
 from dasgd_node.node.networked import share_of_threads
 from dasgd_node.node.record import Record
 from dasgd_node.objective.task import Given, Task
+from dasgd_node.optim.auto import PROBE_EVERY, PROBE_FIRST
 from dasgd_node.topology.reading import load_topology
 
 START_SECONDS = 120
@@ -29,18 +28,14 @@ def _compute(file: Path, run: Path, peer: str) -> tuple[float, float]:
     keep_freed_memory()
     torch.set_num_threads(share_of_threads(len(topology.ids)))
     header = Record.unpack((run / peer / CHECKPOINT).read_bytes()).header
-    learner = Task(topology, peer, Given(), topology.ids.index(peer)).learner(header.ledger.terms)
-    epoch = header.ledger.terms.epoch
-    method = Auto(Problem(topology.algorithm, False, learner.flat, epoch, learner.precision))
-    unsettled = (
-        Progress(iteration=t, age=t + 1, stepsize=0) for t in range(header.progress.settle_from)
-    )
-    probing = {progress.iteration for progress in unsettled if method.probes(progress)}
+    spec, progress = DataSpec.model_validate(header["ledger"]["spec"]), header["progress"]
+    learner = Task(topology, peer, Given(), topology.ids.index(peer)).learner(spec)
+    probing = {t for t in range(progress["settle_from"]) if t < PROBE_FIRST or t % PROBE_EVERY == 0}
     x = learner.flat.read()
     learner.gradient(x, 0)
     _all_ready.wait(START_SECONDS)
     began = time.time()
-    for iteration in range(header.progress.iteration):
+    for iteration in range(progress["iteration"]):
         learner.gradient(x, iteration + 1)
         if iteration in probing:
             learner.gradient(x, iteration + 1)

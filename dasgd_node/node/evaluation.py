@@ -1,0 +1,186 @@
+"""Scores over the whole network, from each peer's own samples."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+import torch
+from pydantic import BaseModel, ConfigDict, Field
+from torch import Tensor
+
+from dasgd_node.node.record import Record
+from dasgd_node.node.replica import Replica
+from dasgd_node.node.state import Scores, State
+from dasgd_node.optim.sharding import statistics_piece
+from dasgd_node.optim.vectors import sketch
+from dasgd_node.privacy.gate import Fact, Gate
+
+# Iterations between evaluations: an epoch within these bounds, or a fixed number at full batch.
+INTERVAL_BOUNDS = (10, 250)
+FULL_BATCH_INTERVAL = 50
+# Settling gets ten, so that it shows in the metrics, unless they would be this much denser.
+MOST_DENSER = 3
+# The model changes fastest at first, so the first few intervals are halved, if they are long.
+HALVED, HALVED_FROM = 3, 128
+# Test samples a peer scores during the run. The final score uses all of them.
+INTERIM_TEST_SAMPLES = 2000
+# The untrained model needs only a rough score, and the first step waits for it.
+FIRST_TEST_SAMPLES = 250
+# A sketch of x this wide gives its distance from the members' mean to within about a fifth.
+SKETCH_WIDTH = 17
+
+# A number of samples, and the means over them.
+Evaluated = tuple[int, Scores]
+
+
+class Metrics(BaseModel):
+    """Some members' means, each with the number of samples behind it."""
+
+    model_config = ConfigDict(allow_inf_nan=False)
+
+    means: dict[str, tuple[Annotated[int, Field(gt=0)], float]] = {}
+    # The members that met a loss that is not finite.
+    broken: list[str] = []
+
+    def merged(self, other: "Metrics") -> "Metrics":
+        means = other.means | self.means
+        for name in self.means.keys() & other.means.keys():
+            (a, mean_a), (b, mean_b) = self.means[name], other.means[name]
+            means[name] = a + b, a / (a + b) * mean_a + b / (a + b) * mean_b
+        return Metrics(means=means, broken=sorted(self.broken + other.broken))
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    # The network's means, identical at every member.
+    scores: Scores
+    # What is this peer's alone.
+    own: Scores
+    broken: list[str]
+
+
+class Evaluator:
+    """Scores states during one view. All members must call it alike."""
+
+    def __init__(self, replica: Replica, gate: Gate) -> None:
+        self._replica, self._learner, self._gate = replica, replica.learner, gate
+
+    def is_due(self, state: State[Any]) -> bool:
+        progress, stopping = state.progress, self._replica.stopping
+        if chosen := self._replica.training.evaluate_every:
+            return progress.iteration % chosen == 0
+        least, most = INTERVAL_BOUNDS
+        every = min(max(round(stopping.epoch), least), most)
+        if stopping.full_batch:
+            every = FULL_BATCH_INTERVAL
+        if every >= HALVED_FROM and progress.iteration < HALVED * every:
+            every //= 2
+        if progress.settle_from is None or progress.settle_until is None:
+            return progress.iteration % every == 0
+        tenth = (progress.settle_until - progress.settle_from) // 10
+        every = max(min(every, tenth), every // MOST_DENSER, least)
+        # Counted back from the end, so that the last one sees where the model came to rest.
+        return (progress.settle_until - progress.iteration) % every == 0
+
+    def interim(self, state: State[Any], loss: float | None) -> Evaluation:
+        """The test scores are those of x's running average, if the method keeps one."""
+        learner, x, iteration = self._learner, state.iterate.x, state.progress.iteration
+        # A slow peer scores as much less as it trains less, and its scores keep their weight.
+        batch = state.ledger.spec.batch_size
+        share = min(learner.samples.batch_size / batch, 1) if batch else 1
+        tests = learner.samples.test(
+            INTERIM_TEST_SAMPLES if iteration else FIRST_TEST_SAMPLES, share
+        )
+        held = tested = None
+        average, first = self._replica.method.average(state.iterate), state.recovery.first_losses
+        if average is not None and first:
+            with learner.buffers_kept():
+                learner.calibrate(average, iteration)
+                loss = loss if self._pool_statistics() else None
+                # The average would hide an x that has just blown up.
+                if loss is not None and loss <= first["train_loss"]:
+                    tested = learner.evaluate(average, tests)
+                # During local steps x is this peer's alone, and BatchNorm's statistics lag.
+                if state.pace.local_steps > 1:
+                    held = learner.evaluate(average, learner.samples.held_out())
+        held = held or learner.evaluate(x, learner.samples.held_out())
+        if learner.samples.has_test:
+            count, means = tested or learner.evaluate(x, tests)
+            tested = round(count / share), means
+        apart = None if self._replica.in_step(state) else x
+        return self._pooled(state, loss, held, tested or held, apart)
+
+    def final(self, state: State[Any], x: Tensor) -> Evaluation:
+        """Give the model at x the same buffers everywhere, and score it in full precision."""
+        learner, gate, iteration = self._learner, self._gate, state.progress.iteration
+        # Before the buffers are shared, since a training pass may change them.
+        loss = learner.gradient(x, iteration)[1]
+        if learner.precision != x.dtype or state.pace.local_steps > 1:
+            learner.calibrate(x, iteration, final=True)
+        finite = self._pool_statistics()
+        gate.broadcast(
+            Fact.BUFFERS,
+            gate.members[:1],
+            lambda: self._replica.buffer_record().pack(),
+            lambda data: self._replica.restore_buffers(Record.unpack(data)),
+        )
+        return self._pooled(state, loss if finite else None, *self._scored_in_full(x), None)
+
+    def local_scores(self, x: Tensor) -> Scores:
+        """What `final` finds at this peer. It makes no exchange."""
+        return _local(self._scored_in_full(x)[1])
+
+    def _scored_in_full(self, x: Tensor) -> tuple[Evaluated, Evaluated]:
+        learner = self._learner
+        held = learner.evaluate(x, learner.samples.held_out(), final=True)
+        if not learner.samples.has_test:
+            return held, held
+        return held, learner.evaluate(x, learner.samples.test(), final=True)
+
+    def _pool_statistics(self) -> bool:
+        """Make BatchNorm's statistics the network's. False if this peer's own had overflowed."""
+        mean, variance = self._learner.running_statistics.read()
+        wide = mean.cpu().double()
+        # Variances do not average; first and second moments do.
+        moments = self._learner.weight * torch.cat([wide, variance.cpu().double() + wide**2])
+        finite = bool(moments.isfinite().all())
+        piece = statistics_piece("moments", moments.nan_to_num_(0, 0, 0), self._gate.members[0])
+        self._gate.mean(Fact.BUFFERS, [piece], {})
+        wide, square = piece.result.view(2, len(mean))
+        self._learner.running_statistics.write(wide.to(mean), (square - wide**2).to(mean))
+        return finite
+
+    def _pooled(
+        self,
+        state: State[Any],
+        loss: float | None,
+        held: Evaluated,
+        tested: Evaluated,
+        x: Tensor | None,
+    ) -> Evaluation:
+        """`x` is given if it may differ from the other members'."""
+        # A held-out slice stands for all of its peer's samples.
+        samples = state.ledger.spec.samples[self._gate.me]
+        sketched = [] if x is None else sketch(x, SKETCH_WIDTH).nan_to_num_().tolist()
+        parts: Mapping[str, Evaluated] = {
+            "train_": (samples, {"loss": math.nan if loss is None else loss}),
+            "held_out_": (samples, held[1]),
+            "test_": tested,
+            "x_": (1, {str(place): value for place, value in enumerate(sketched)}),
+        }
+        own = Metrics()
+        for prefix, (count, means) in parts.items():
+            own.means |= {prefix + n: (count, m) for n, m in means.items() if math.isfinite(m)}
+            if not math.isfinite(means.get("loss", 0)):
+                own.broken = [self._gate.me]
+        pooled = self._gate.pool(Fact.SCORES, own, Metrics, Metrics.merged)
+        scores = {name: mean for name, (_, mean) in pooled.means.items()}
+        gaps = [scores.pop(f"x_{place}", 0) - value for place, value in enumerate(sketched)]
+        return Evaluation(
+            scores, _local(tested) | {"disagreement": math.hypot(*gaps)}, pooled.broken
+        )
+
+
+def _local(tested: Evaluated) -> Scores:
+    return {f"local_test_{name}": mean for name, mean in tested[1].items() if math.isfinite(mean)}

@@ -1,0 +1,1 @@
+"""Update rules on flat vectors, and when they stop. No models and no sockets."""

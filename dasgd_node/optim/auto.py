@@ -1,0 +1,153 @@
+"""`auto`: every member takes the same step, which the shards' owners make from the exact sum."""
+
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dasgd_node.collectives.sum import Bounds, Piece
+from dasgd_node.optim import direction
+from dasgd_node.optim.direction import Moments
+from dasgd_node.optim.method import Iterate, Iteration, Method, Problem, own
+from dasgd_node.optim.paper import next_stepsize
+from dasgd_node.optim.sharding import Shard, model_pieces, statistics_piece
+from dasgd_node.optim.vectors import norm, portable_norm, sketch
+from dasgd_node.optim.wrappers import Averaged, LocalSteps
+from dasgd_node.privacy.gate import Fact
+
+CEILING = 0.01
+# Line 16 runs on this many first iterations, and then on every eighth.
+PROBE_FIRST, PROBE_EVERY = 40, 8
+# Line 15 needs only two lengths, so y2 travels as a sketch of a sixteenth of x, within these.
+SKETCH_WIDTHS = (64, 1020)
+
+
+def auto(problem: Problem) -> Method[Any]:
+    return FullBatchAuto(problem) if problem.full_batch else Averaged(LocalSteps(Auto(problem)))
+
+
+def descend(state: Iterate[Any]) -> Tensor:
+    """Line 3. A fused multiply-add would round differently on some hardware."""
+    return state.y1.mul(-state.stepsize).add_(state.x)
+
+
+@dataclass(frozen=True)
+class AutoMemory:
+    # Where the matrices decay to, if not to zero: the start of a model that was pretrained.
+    origin: Tensor | None
+    # The gradients since the start, or since backing off.
+    age: int = 0
+    bounds: Bounds = field(default_factory=dict)
+    # Of the shards that this peer owns. A shard that changes owner starts from empty ones.
+    moments: tuple[Moments, ...] = own(())
+
+
+class Auto(Method[AutoMemory]):
+    """With minibatches. `y1` holds the direction."""
+
+    weighs_samples = synchronous = backs_off = paced = True
+    max_stepsize: float = CEILING
+
+    def initial(self, x: Tensor) -> AutoMemory:
+        stacks = (s.of(x).view(-1, *s.shape) for s in self.problem.shards if s.shape)
+        return AutoMemory(x if any(direction.looks_trained(s).any() for s in stacks) else None)
+
+    def restarted(self, memory: AutoMemory, x: Tensor) -> AutoMemory:
+        return AutoMemory(memory.origin)
+
+    def begin(self, state: Iterate[AutoMemory], it: Iteration) -> Iterate[AutoMemory]:
+        return self._directed(state, it, it.gradient(state.x), probe=None)
+
+    def step(self, state: Iterate[AutoMemory], it: Iteration) -> Iterate[AutoMemory]:
+        due = state.memory.age <= PROBE_FIRST or it.number % PROBE_EVERY == 0
+        moved = replace(state, x=descend(state))
+        if not (it.adapts and due):
+            return self._directed(moved, it, it.gradient(moved.x), probe=None)
+        width = min(max(len(state.x) // 16, SKETCH_WIDTHS[0]), SKETCH_WIDTHS[1]) | 1
+        y2 = sketch(it.gradient(state.x), width)
+        g = it.gradient(moved.x)
+        return self._directed(moved, it, g, probe=torch.cat([sketch(g, width) - y2, y2]))
+
+    def _directed(
+        self, state: Iterate[AutoMemory], it: Iteration, g: Tensor, probe: Tensor | None
+    ) -> Iterate[AutoMemory]:
+        """The state with the direction for the members' gradients at x, which takes g's place."""
+        memory, moments = state.memory, []
+
+        def finish(shard: Shard, mean: Tensor) -> Tensor:
+            moments.append(direction.track(direction.moments_of(shard, memory.moments, g), mean))
+            return self._direction(
+                shard, direction.look_ahead(mean, moments[-1]), moments[-1], state
+            )
+
+        pieces = model_pieces("g", g, self.problem.shards, it.gate, it.pace.bits, finish)
+        lengths = g.new_zeros(2)
+        statistics = statistics_piece("statistics", it.statistics, pieces[0].owner)
+        beside = [statistics]
+        if probe is not None:
+            halves, bits = [len(probe) // 2] * 2, 8 * g.element_size()
+            beside.append(Piece("y2", statistics.owner, probe, halves, lengths, _lengths, bits))
+        bounds = self._exchange(it, [*beside, *pieces], memory.bounds)
+        it.pooled, (change, before) = statistics.result, lengths.tolist()
+        return Iterate(
+            state.x,
+            g,
+            _adapted(state.stepsize, change, before, self),
+            AutoMemory(memory.origin, memory.age + 1, bounds, tuple(moments)),
+        )
+
+    def _exchange(self, it: Iteration, pieces: list[Piece], bounds: Bounds) -> Bounds:
+        return it.gate.mean(Fact.GRADIENTS, pieces, bounds)
+
+    def _direction(
+        self, shard: Shard, u: Tensor, moments: Moments, state: Iterate[AutoMemory]
+    ) -> Tensor:
+        x, origin = shard.of(state.x), state.memory.origin
+        if shard.shape:
+            step = direction.scale_by_orthogonalising(u, shard.shape, self.problem.precision)
+            rate = direction.matrix_decay(shard.shape, self.max_stepsize, self.problem.epoch)
+            return direction.add_decay(step, u, x if origin is None else x - shard.of(origin), rate)
+        step = direction.scale_by_rms(u, moments, state.memory.age + 1)
+        step = direction.scale_by_tensor_size(step, x, shard.sizes)
+        return direction.add_decay(step, u, x, direction.OTHER_DECAY)
+
+
+@dataclass(frozen=True)
+class FullBatchMemory:
+    # The members' mean length of their own gradients.
+    gradient_norm: float = 0
+    bounds: Bounds = field(default_factory=dict)
+
+
+class FullBatchAuto(Method[FullBatchMemory]):
+    """With exact gradients there is no noise to filter, so it steps along y1. y2 is the last y1."""
+
+    weighs_samples = synchronous = backs_off = True
+
+    def initial(self, x: Tensor) -> FullBatchMemory:
+        return FullBatchMemory()
+
+    def begin(self, state: Iterate[FullBatchMemory], it: Iteration) -> Iterate[FullBatchMemory]:
+        g = it.gradient(state.x)
+        pieces = model_pieces("g", g, self.problem.shards, it.gate)
+        length = statistics_piece("length", g.new_tensor([norm(g)]), pieces[0].owner)
+        bounds = it.gate.mean(Fact.GRADIENTS, [length, *pieces], state.memory.bounds)
+        return replace(state, y1=g, memory=FullBatchMemory(length.result.item(), bounds))
+
+    def step(self, state: Iterate[FullBatchMemory], it: Iteration) -> Iterate[FullBatchMemory]:
+        moved = self.begin(replace(state, x=descend(state)), it)
+        change, before = portable_norm(moved.y1 - state.y1), portable_norm(state.y1)
+        return replace(moved, stepsize=_adapted(state.stepsize, change, before, self))
+
+    def gradient_norms(self, state: Iterate[FullBatchMemory]) -> tuple[float, float]:
+        return portable_norm(state.y1), state.memory.gradient_norm
+
+
+def _lengths(halves: Tensor) -> Tensor:
+    return halves.view(2, -1).norm(dim=1)
+
+
+def _adapted(eta: float, change: float, before: float, method: Method[Any]) -> float:
+    """Line 16 on how much one step changed the gradient, which is eta L for any direction."""
+    return next_stepsize(eta, change / before, method.settings) if before else eta

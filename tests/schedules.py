@@ -1,0 +1,128 @@
+"""Seeded runs of random faults. Each raises AssertionError if a promise breaks."""
+
+import random
+
+import pytest
+
+from dasgd_node.collectives import sum as tree_sum
+from dasgd_node.node import life
+from dasgd_node.node.pacing import Timed
+from dasgd_node.optim import sharding
+from dasgd_node.topology.reading import parse_topology
+from tests import problems
+from tests.faults import QUICK, LineNetwork, Network
+from tests.harness import ROOT, ring, summary
+
+GRAPHS = [("ring", 5), ("ring", 4), ("star", 4), ("exponential", 6)]
+# Seconds a parcel and a byte, at which the pace is 32 bits, 16, 8, and local steps with 32 and 8.
+WEATHERS = [(0, 0), (0, 5e-6), (0, 3e-5), (0.3, 0), (0.1, 3e-4)]
+
+
+class Faults:
+    """Draws kills, wiped disks and cuts, and what mends each."""
+
+    def __init__(self, draw, document):
+        rows = parse_topology(document, ROOT).weights.rows
+        self.peers = list(rows)
+        self._edges = [(a, b) for a in rows for b in rows[a] if a < b]
+        self._draw, self._mends, self._wipes = draw, {}, 0
+
+    def one(self, gap):
+        """The events of one fault, or of the mend of an earlier one."""
+        draw, mends = self._draw, self._mends
+        target = draw.choice([*self.peers, *self._edges, *mends])
+        if target in mends:
+            return [(gap, *mends.pop(target))]
+        if target in self._edges:
+            mends[target] = ("heal", *target)
+            return [(gap, "block", *target), (draw.randrange(8), "cut", *target)]
+        # With most disks empty, the peers would rightly take it for a new run.
+        self._wipes += (wiped := self._wipes < len(self.peers) // 2 and draw.random() < 0.4)
+        mends[target] = ("start", target, wiped)
+        return [(gap, "kill", target)]
+
+    def mended(self, longest_gap):
+        mends, self._mends = self._mends, {}
+        return [(self._draw.randrange(longest_gap), *mend) for mend in mends.values()]
+
+
+def handing_over(kind):
+    class HandingOver(kind):
+        """After the last event, nodes that have ended are started again for any that came late."""
+
+        def run(self):
+            self._events.append((10**9, "hand_over"))
+            with pytest.MonkeyPatch.context() as patch:
+                # Members that fall out of step even once fail the schedule.
+                patch.setattr(life, "MOST_MISSTEPS", 1)
+                return super().run()
+
+        def hand_over(self):
+            ended = [peer for peer, (_, thread) in self._running.items() if not thread.is_alive()]
+            saved = [(self.out / peer / "model.safetensors").exists() for peer in self._running]
+            if not self.errors and not all(saved):
+                for peer in ended:
+                    self.start(peer)
+                self._events.append((10**9, "hand_over"))
+
+    return HandingOver
+
+
+def require_one_model(network):
+    assert not network.errors, network.errors
+    assert not network.bans, network.bans
+    assert not network.differed
+    assert len(network.models()) == 1
+    assert len(list(network.out.glob("*/model.safetensors"))) == len(network.topology.ids)
+
+
+def play_full_batch(seed, out):
+    """`auto` or `paper` on a convex problem, which must end at its last members' optimum."""
+    draw = random.Random(seed)
+    graph, count = draw.choice(GRAPHS)
+    algorithm = draw.choice(["auto", "paper", {"name": "paper", "mixing_rounds": 1}])
+    document = ring(count, graph=graph, network=QUICK, **problems.line(algorithm))
+    faults, events = Faults(draw, document), []
+    for _ in range(draw.randint(1, 10)):
+        events += faults.one(draw.choice([0, 1, 3, 20, 100, 300]) + draw.randrange(20))
+    network = handing_over(LineNetwork)(document, out, events + faults.mended(200)).run()
+
+    require_one_model(network)
+    assert network.tracker_gaps
+    assert max(network.tracker_gaps) < 1e-9
+    for peer in faults.peers:
+        assert summary(out / peer)["stop_reason"] == "converged"
+        assert network.distance_to_optimum(peer) < 1e-6
+    return network
+
+
+def play_default(seed, out, **sections):
+    """The default method with minibatches and BatchNorm, at a pace that keeps changing."""
+    draw = random.Random(seed)
+    graph, count = draw.choice([*GRAPHS, ("ring", 3)])
+    document = ring(count, graph=graph, network=QUICK, **problems.blobs() | sections)
+    faults, events = Faults(draw, document), [(0, "weather", *draw.choice(WEATHERS))]
+    if draw.random() < 0.7:
+        events += [(0, "until", "training")]
+    for _ in range(draw.randint(0, 4)):
+        events += [(0, "weather", *draw.choice(WEATHERS))]
+        events += [(0, "slow", draw.choice(faults.peers), draw.choice([0.001, 0.008]))]
+        events += faults.one(draw.choice([0, 3, 20, 100]) + draw.randrange(20))
+    events += faults.mended(60)
+    for phase, cause in (("a back-off", "spoil"), ("a stop", "stop")):
+        if draw.random() < 0.5:
+            events += [(0, "until", "training"), (draw.randrange(60), cause, faults.peers[0])]
+            events += [(0, "until", phase), *faults.one(draw.randrange(20 * count))]
+            events += faults.mended(60)
+    events += [(0, "until", draw.choice(["the finish", "saving"]))]
+    for _ in range(draw.randint(1, 3)):
+        events += faults.one(draw.randrange(4 * count))
+    with pytest.MonkeyPatch.context() as patch:
+        # The small model then has several owners, as a large one has.
+        patch.setattr(tree_sum, "LEAST_SHARE", 100)
+        patch.setattr(sharding, "LEAST_SHARD_VALUES", 100)
+        network = handing_over(Network)(document, out, events + faults.mended(60), Timed.LINKS)
+        require_one_model(network.run())
+    ended = summary(out / "n0")
+    assert ended["backoffs"] or ended["stop_reason"] == "stopped" or ended["test_accuracy"] > 0.7
+    return network
