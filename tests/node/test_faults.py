@@ -112,7 +112,7 @@ def test_a_stop_request_after_some_nodes_have_stopped_ends_the_run_for_all(tmp_p
             nodes.append(self)
 
     data = {"name": "digits", "partition": "dirichlet"}
-    document = ring(data=data, training={"batch_size": "full", "l2": 0.01})
+    document = ring(data=data, algorithm="paper", training={"batch_size": "full", "l2": 0.01})
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("dasgd_node.launch.simulation.Node", Noted)
         simulated(document, tmp_path, on_metrics=hurry_once_one_has_stopped)
