@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from dasgd_node.data.people import People
 from dasgd_node.data.seeds import derive, seed_everything
 from dasgd_node.data.source import Examples, LocalData, Request
 from dasgd_node.data.workers import Workers
@@ -22,6 +23,8 @@ TARGET_KEYS = ("labels", "label", "targets", "target", "y")
 SeededRows = tuple[np.ndarray, int]
 HELD_OUT_SHARE = 0.1
 MAX_HELD_OUT = 500
+# People with many rows pass that limit, as a score on fewer than this many would say little.
+FEWEST_HELD_OUT = 10
 FULL_BATCH_CHUNK = 4096
 
 
@@ -119,20 +122,27 @@ class BatchSampler:
         return self._shuffled[1]
 
 
+def held_out_rows(people: People, seed: int) -> np.ndarray:
+    """A mask of all the rows of a tenth of the people, or of fewer where that is many rows."""
+    order = np.random.RandomState(derive(seed, "held out")).permutation(len(people))
+    fitting = int(np.searchsorted(np.cumsum(people.sizes[order]), MAX_HELD_OUT, "right"))
+    count = min(round(HELD_OUT_SHARE * len(people)), max(fitting, FEWEST_HELD_OUT))
+    return np.isin(people.of_row, order[:count])
+
+
 class Samples:
-    """One peer's data, with a slice held out to judge convergence if `holds_out`.
+    """One peer's data, with the rows in the mask `held` kept back to judge convergence.
 
     Where there is a test set, the slice rejoins training once `release` is called. Where there
     is none, it stays out and serves as the test set.
     """
 
-    def __init__(self, data: LocalData, batch_size: int | None, holds_out: bool, seed: int) -> None:
+    def __init__(
+        self, data: LocalData, batch_size: int | None, held: np.ndarray, seed: int
+    ) -> None:
         self._data, self._batch_size, self._seed = data, batch_size, seed
-        count = len(data.train)
-        held = min(round(HELD_OUT_SHARE * count), MAX_HELD_OUT) if holds_out else 0
-        order = np.random.RandomState(derive(seed, "held out")).permutation(count)
-        self._held, self._kept = np.sort(order[:held]), np.sort(order[held:])
-        self.resize(batch_size or count)
+        self._held, self._kept = np.flatnonzero(held), np.flatnonzero(~held)
+        self.resize(batch_size or len(data.train))
 
     def resize(self, batch_size: int) -> None:
         """Take this many samples an iteration from now on."""

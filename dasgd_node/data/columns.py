@@ -1,7 +1,8 @@
 """What kind each column of a table is, and the little that a peer may tell of it."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Literal
 
 import numpy as np
@@ -10,7 +11,8 @@ import pyarrow.compute as pc
 from pydantic import BaseModel
 
 from dasgd_node.data.csv_file import Cells, Table, column_key, mask
-from dasgd_node.data.moments import FEWEST_ROWS, Moments
+from dasgd_node.data.moments import FEWEST_PEOPLE, Moments
+from dasgd_node.data.people import People, number_keys
 from dasgd_node.data.quantities import (
     LOOKS_LIKE_A_DATE,
     NumberReader,
@@ -18,11 +20,16 @@ from dasgd_node.data.quantities import (
     parse_dates,
     sample_of,
 )
-from dasgd_node.data.words import Categorical
+from dasgd_node.data.words import Categorical, text_keys
 from dasgd_node.topology.data import Decimal
 
-Kind = Literal["number", "date", "category", "identifier", "empty"]
+Kind = Literal["number", "date", "category", "identifier", "person", "empty"]
 
+INPUT_KINDS = ("number", "date", "category")
+# Unless its name settles it, a column identifies people only with this many different values,
+# and with at most this many rows for each, on average.
+FEWEST_TO_INFER = 10
+MOST_ROWS_TO_INFER = 50
 MAX_CATEGORIES = 1000
 # More different values than this make a column free text, without counting each.
 MAX_SPELLINGS = 50_000
@@ -43,6 +50,20 @@ _NAME_OF_TEXT = re.compile(
     r"|(.* )?e-?mail|notes?|comments?|remarks?"
 )
 _PERSON = re.compile(r"patient|customer|client|user|subject|person|employee|student|member")
+_NUMBERED = r"(id|no\.?|nr|num|number|code|key|ref|name|uuid)"
+_NAME_OF_A_SURE_PERSON = re.compile(rf"(patient|person|participant|subject) ?{_NUMBERED}|mrn|ssn")
+_NAME_OF_A_PERSON = re.compile(
+    rf"({_PERSON.pattern}|participant|respondent|individual|donor|subj|pat) ?{_NUMBERED}?"
+    r"|pid|uid|mrn|ssn"
+)
+# What many people have in common, however much its values look like identifiers.
+_NAME_OF_A_THING = re.compile(
+    r"\b(site|hospital|clinic|cent(er|re)|facility|lab|ward|unit|department|school|store|shop"
+    r"|branch|region|country|state|county|city|zip|post(al)?|product|item|sku|model|category|class"
+    r"|label|type|diagnosis|icd|drug|procedure|batch|note|comment|remark)(s|id|code|\d+)?\b"
+    r"|^code$|^(first|last|sur) ?name$"
+)
+_FRACTION = r"^-?\d*[.,]\d*[1-9]\d*$"
 _CODE = r"\d{3}|@"
 _WITH_UNIT = r"^-?\d[\d.,]* ?(?P<unit>[^\d\s.,]{1,6})$"
 
@@ -65,6 +86,7 @@ class ColumnReader:
     ) -> None:
         self.table, self._missing = table, missing
         self.numbers = NumberReader(table, decimal)
+        self._words: dict[str, tuple[Categorical, np.ndarray]] = {}
         self._quantities: dict[tuple[str, Kind], np.ndarray] = {}
 
     def present(self, cells: Cells, numeric: bool) -> np.ndarray:
@@ -75,14 +97,14 @@ class ColumnReader:
         return ~mask(pc.is_in(lowered, pa.array(marks, lowered.type)))
 
     def kind(self, cells: Cells) -> Kind:
-        name = column_key(re.sub(r"(?<=[a-z])(?=I[Dd]$)", " ", cells.name))
+        name = _plain_name(cells)
         if not len(text := cells.where(self.present(cells, numeric=True)).text):
             return "empty"
         sample, keyed = sample_of(text), _NAME_OF_A_KEY.fullmatch(name)
         # `phone` may only say whether there is one.
         flag = len(sample.unique()) <= 2 and _is_short(sample) and not name.endswith("id")
         if looks_numeric(text):
-            fractions = _share(sample, r"^-?\d*[.,]\d*[1-9]\d*$") > 0.5
+            fractions = _share(sample, _FRACTION) > 0.5
             return "identifier" if keyed and not flag and not fractions else "number"
         if (keyed or _NAME_OF_TEXT.fullmatch(name)) and not flag:
             return "identifier"
@@ -105,24 +127,83 @@ class ColumnReader:
             self._quantities[cells.name, kind] = values
         return self._quantities[cells.name, kind]
 
-    def summary(self, cells: Cells, categorical: bool, match_case: bool | None) -> ColumnSummary:
-        kind = "category" if categorical else self.kind(cells)
-        if kind in ("identifier", "empty"):
+    def words(self, cells: Cells) -> tuple[Categorical, np.ndarray]:
+        """A column of words, and which of its spellings stand for a missing value."""
+        if cells.name not in self._words:
+            words = Categorical.of(cells.text)
+            spellings = replace(cells, text=pa.array(words.spellings, pa.large_string()))
+            self._words[cells.name] = words, ~self.present(spellings, numeric=False)
+        return self._words[cells.name]
+
+    def categories(self, cells: Cells, match_case: bool | None) -> Categorical:
+        """A column's words, each under one spelling, with an empty one for missing values."""
+        words, missing = self.words(cells)
+        spellings = ["" if gap else w for w, gap in zip(words.spellings, missing, strict=True)]
+        where = f"{cells.file}, column '{cells.name}'"
+        return Categorical(spellings, words.codes).merged(match_case, where)
+
+    def keys(self, cells: Cells, kind: Kind, match_case: bool | None) -> np.ndarray:
+        """64 bits for each row's value."""
+        if kind == "category":
+            return self.categories(cells, match_case).keys(match_case)
+        return number_keys(self.quantities(cells, kind))
+
+    def group_keys(self, cells: Cells, match_case: bool | None) -> np.ndarray:
+        """64 bits for each row's identifier, and 0 where it is missing."""
+        keys = text_keys(cells.text if match_case else pc.utf8_lower(cells.text))
+        return keys * self.present(cells, numeric=True)
+
+    def person_column(self, kinds: Mapping[str, Kind]) -> str | None:
+        """The key of the column that identifies people, if one of `kinds` seems to."""
+        ranked = [
+            (rank, key)
+            for key, kind in kinds.items()
+            if (rank := self._rank_as_person(self.table.columns[key], kind))
+        ]
+        return min(ranked)[1] if ranked else None
+
+    def summary(
+        self, cells: Cells, kind: Kind, people: People, listed: bool, match_case: bool | None
+    ) -> ColumnSummary:
+        """`listed` says that the user has called the column categorical."""
+        if kind not in INPUT_KINDS:
             return ColumnSummary(name=cells.name, kind=kind, gaps=kind == "empty")
         if kind != "category":
             values = self.quantities(cells, kind)
-            gaps = np.isnan(values)
-            moments = Moments.of(values[~gaps, None])
-            return ColumnSummary(name=cells.name, kind=kind, gaps=bool(gaps.any()), moments=moments)
-        present = self.present(cells, numeric=False)
-        where = f"{cells.file}, column '{cells.name}'"
-        counts = Categorical.of(cells.where(present).text).counts(match_case, where)
-        common = [word for word, rows in counts.items() if rows >= FEWEST_ROWS][:MAX_CATEGORIES]
-        if not categorical and 2 * sum(counts[word] for word in common) < present.sum():
+            filled = ~np.isnan(values)
+            moments = Moments.of(values[filled, None], people.count(filled))
+            return ColumnSummary(name=cells.name, kind=kind, gaps=not filled.all(), moments=moments)
+        words = self.categories(cells, match_case)
+        holders = dict(zip(words.spellings, words.holders(people).tolist(), strict=True))
+        gaps = holders.pop("", 0) > 0
+        common = [word for word, count in holders.items() if count >= FEWEST_PEOPLE]
+        common = sorted(common, key=lambda word: -holders[word])[:MAX_CATEGORIES]
+        if not listed and 2 * sum(holders[word] for word in common) < sum(holders.values()):
             common = []
-        return ColumnSummary(
-            name=cells.name, kind=kind, gaps=not present.all(), categories=sorted(common)
-        )
+        return ColumnSummary(name=cells.name, kind=kind, gaps=gaps, categories=sorted(common))
+
+    def _rank_as_person(self, cells: Cells, kind: Kind) -> tuple[int, int] | None:
+        """Lowest for the likeliest: by its name, and then for the column with the fewest values."""
+        name = _plain_name(cells)
+        named = _NAME_OF_A_PERSON.fullmatch(name)
+        if kind in ("date", "empty") or not (named or kind == "identifier"):
+            return None
+        if not named and _NAME_OF_A_THING.search(name):
+            return None
+        text = cells.where(self.present(cells, numeric=True)).text
+        sample = sample_of(text)
+        if _is_prose(sample) or _share(sample, _FRACTION) > 0.5:
+            return None
+        different = len(text.unique())
+        if named:
+            fewest = 2 if _NAME_OF_A_SURE_PERSON.fullmatch(name) else FEWEST_TO_INFER
+            return (0, different) if different >= fewest else None
+        repeats = different < len(text) <= MOST_ROWS_TO_INFER * different
+        return (1, different) if repeats and different >= FEWEST_TO_INFER else None
+
+
+def _plain_name(cells: Cells) -> str:
+    return column_key(re.sub(r"(?<=[a-z])(?=I[Dd]$)", " ", cells.name))
 
 
 def _share(text: pa.Array, pattern: str) -> float:
@@ -145,12 +226,16 @@ def _is_short(text: pa.Array) -> bool:
     return bool(pc.max(pc.utf8_length(text)).as_py() <= len("false"))
 
 
+def _is_prose(text: pa.Array) -> bool:
+    long = np.asarray(pc.utf8_length(text)) > MAX_CATEGORY_LENGTH
+    wordy = np.asarray(pc.count_substring(text, " ")) >= MAX_CATEGORY_WORDS
+    return bool((long | wordy).mean() > 0.5)
+
+
 def _identifies(name: str, text: pa.Array) -> bool:
     """Whether words are free text or stand for individuals, even if each recurs."""
     if len(different := text.unique()) > MAX_SPELLINGS:
         return True
-    long = np.asarray(pc.utf8_length(different)) > MAX_CATEGORY_LENGTH
-    wordy = np.asarray(pc.count_substring(different, " ")) >= MAX_CATEGORY_WORDS
     coded = _share(different, _CODE) > 0.5
     personal = _PERSON.fullmatch(name) and not _is_short(different)
-    return bool((long | wordy).mean() > 0.5 or personal or (coded and len(different) > MANY_VALUES))
+    return bool(_is_prose(different) or personal or (coded and len(different) > MANY_VALUES))

@@ -16,6 +16,7 @@ from torch import Tensor
 from torch.utils import data
 from torch.utils.data import DataLoader, IterableDataset, Subset, TensorDataset, default_collate
 
+from dasgd_node.data.people import Identities, array_keys
 from dasgd_node.data.source import Arrays, Examples, LocalData, PreparedSource, Source
 from dasgd_node.data.workers import Workers, pack
 from dasgd_node.errors import InputError, blaming
@@ -55,7 +56,18 @@ def given_source(given: Any, workers: int | None = None, limit: int | None = Non
     train, test = given if paired else (given, None)
     with blaming("cannot read the data"):
         tested = None if test is None else _examples(test, workers, None)
-        return _GivenSource(LocalData(_examples(train, workers, limit), tested))
+        trained = _examples(train, workers, limit)
+        return _GivenSource(LocalData(trained, tested, identities=_identities(trained)))
+
+
+def _identities(examples: Examples) -> Identities | None:
+    """Only arrays are searched for copies. A Dataset may be too large, or differ at each read."""
+    if not isinstance(examples, Arrays) or not len(examples):
+        return None
+    if any(tensor.layout != torch.strided for tensor in examples.tensors):
+        return None
+    tensors = (t.float() if t.dtype == torch.bfloat16 else t for t in examples.tensors)
+    return Identities.of([keys for t in tensors for keys in array_keys(t.numpy(force=True))])
 
 
 def _are_arrays(given: Any) -> bool:

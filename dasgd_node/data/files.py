@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable
 from contextlib import suppress
+from pathlib import Path
 from typing import Any, Generic, Protocol, TypeVar
 
 import numpy as np
@@ -12,6 +13,7 @@ from torch import Tensor
 from dasgd_node.data.array_encoding import ArrayEncoding
 from dasgd_node.data.card import CARD, Card
 from dasgd_node.data.partitions import own_rows
+from dasgd_node.data.people import Identities
 from dasgd_node.data.source import Examples, LocalData, Source
 from dasgd_node.data.table_encoding import TableEncoding
 from dasgd_node.data.targets import Target, agree_on_classes, strata
@@ -24,7 +26,7 @@ from dasgd_node.topology.schema import Topology
 log = logging.getLogger("dasgd")
 
 _SAME_EVERYWHERE = (
-    *("name", "task", "match_case", "image_size", "channels"),
+    *("name", "task", "group", "match_case", "image_size", "channels"),
     *("partition", "alpha", "limit"),
 )
 _TASK_OF_LOSS: dict[str | None, TaskKind] = {"mse": "regression", "cross_entropy": "classification"}
@@ -35,6 +37,7 @@ class FileContent(Protocol):
 
     digest: str
     target: Target
+    identities: Identities
 
 
 Content = TypeVar("Content", bound=FileContent)
@@ -67,12 +70,13 @@ class FileSource(Source, Generic[Content, Encoding]):
         raise NotImplementedError
 
     def agree_on_classes(self, gate: Gate) -> list[str] | None:
-        targets = [content.target for content in (self.train, self.test) if content]
+        targets = [(c.target, c.identities.linked) for c in (self.train, self.test) if c]
         return agree_on_classes(gate, targets, self.task, self.spec.match_case)
 
-    def read_both(self, read: Callable[[Any], Content]) -> None:
-        self.train = read(self.topology.resolve(str(self.spec.path)))
-        self.test = read(self.topology.resolve(self.spec.test)) if self.spec.test else None
+    def read_both(self, read: Callable[[Path, bool], Content]) -> None:
+        """`read` is told whether the content is for training."""
+        self.train = read(self.topology.resolve(str(self.spec.path)), True)
+        self.test = read(self.topology.resolve(self.spec.test), False) if self.spec.test else None
 
     def shared_settings(self) -> dict[str, str]:
         return {key: str(getattr(self.spec, key)) for key in _SAME_EVERYWHERE}
@@ -84,6 +88,7 @@ class FileSource(Source, Generic[Content, Encoding]):
         for peer, (_, test) in digests.items():
             if test in trained:
                 raise InputError(f"the test data of {peer} is what {trained[test]} trains on")
+        self._log_people()
         classes = self.agree_on_classes(gate)
         inputs, classes = self._inherited(gate, self.agree_on_inputs(gate), classes)
         task = f"classification into {len(classes)} classes" if classes else "regression"
@@ -93,6 +98,8 @@ class FileSource(Source, Generic[Content, Encoding]):
             "classes": classes,
             # For each peer, the first that holds the same training data, and the same test data.
             "copies": [_firsts([pair[part] for pair in digests.values()]) for part in (0, 1)],
+            # A run that began without this key goes on splitting by rows.
+            "by_person": True,
         }
 
     def open(self, preprocessing: dict[str, Any]) -> LocalData:
@@ -103,17 +110,30 @@ class FileSource(Source, Generic[Content, Encoding]):
             for firsts in preprocessing["copies"]
         ]
         targets = self.train.target.encoded(classes, self.spec.match_case)
-        rows = own_rows(strata(targets), self.spec, self.topology.training.seed, *shares[0])
+        people = self.train.identities.linked if preprocessing.get("by_person") else None
+        rows = own_rows(strata(targets), self.spec, self.topology.training.seed, *shares[0], people)
+        identities = self.train.identities[rows]
         train, test = self.examples(self.train, rows, targets[rows], encoding), None
         if self.test:
             index, count = shares[1]
             rows = np.arange(index, len(self.test.target), count)
             targets = self.test.target.encoded(classes, self.spec.match_case)
             test = self.examples(self.test, rows, targets[rows], encoding)
-        return LocalData(train, test, len(classes) if classes else None)
+        return LocalData(train, test, len(classes) if classes else None, identities)
 
     def log(self, message: str, level: int = logging.INFO) -> None:
         log.log(level, "%s", message, extra={"peer": self.peer_id})
+
+    def _log_people(self) -> None:
+        identities = self.train.identities
+        if identities.people.grouped:
+            self.log(f"{len(identities.group):,} rows belong to {len(identities.people):,} people")
+        if copied := int(identities.copied.sum()):
+            self.log(f"{copied:,} samples are copies of one another; no split parts them")
+        tested = self.test.identities.group if self.test else identities.group[:0]
+        if tested.any() and (both := np.count_nonzero(np.intersect1d(tested, identities.group))):
+            message = f"{both:,} people are in both the training and the test data"
+            self.log(f"{message}, so the test scores will be too good", logging.WARNING)
 
     def _inherited(
         self, gate: Gate, inputs: Encoding, classes: list[str] | None

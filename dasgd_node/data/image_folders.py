@@ -18,6 +18,7 @@ from torch import Tensor
 
 from dasgd_node.data.array_encoding import ArrayEncoding
 from dasgd_node.data.files import FileSource
+from dasgd_node.data.people import Identities, fingerprints
 from dasgd_node.data.source import Examples
 from dasgd_node.data.targets import Target
 from dasgd_node.errors import InputError
@@ -36,6 +37,7 @@ THREADED_PIXELS = 64 * 64
 _LITTER = {"__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN"}
 # Images decoded before any peer is awaited. The rest are read as training reaches them.
 INSPECTED = 200
+EXCERPT_BYTES = 4096
 # ImageNet's scale, which pretrained models expect and which serves any other as well.
 SCALES = {3: ([123.675, 116.28, 103.53], [58.395, 57.12, 57.375]), 1: ([114.5], [57.6])}
 IMAGENET_SIDE = 224
@@ -139,6 +141,7 @@ class ImageFiles:
 class FolderContent:
     digest: str
     target: Target
+    identities: Identities
     files: list[str]
     # The median height and width.
     size: tuple[int, int]
@@ -174,7 +177,7 @@ class ImageFolderSource(FileSource[FolderContent, ArrayEncoding]):
         files = [content.files[row] for row in rows.tolist()]
         return ImageFiles(files, targets, encoding, self.spec.augment, self.spec.workers)
 
-    def _read(self, folder: Path) -> FolderContent:
+    def _read(self, folder: Path, training: bool) -> FolderContent:
         listing = entries(folder)
         classes = {entry.name: list(image_files(entry.path)) for entry in listing if entry.is_dir()}
         files = [file for members in classes.values() for file in members]
@@ -195,7 +198,21 @@ class ImageFolderSource(FileSource[FolderContent, ArrayEncoding]):
         members = np.repeat(np.arange(len(names)), list(map(len, classes.values())))
         target = Target(str(folder), pa.array(names).take(members), None)
         height, width = np.median(sizes, axis=0).astype(int).tolist()
-        return FolderContent(digest.hexdigest(), target, files, (height, width))
+        identities = Identities.by_position(len(files))
+        if training:
+            identities = Identities.of([fingerprints(map(_excerpt, files))])
+        return FolderContent(digest.hexdigest(), target, identities, files, (height, width))
+
+
+def _excerpt(file: str) -> bytes:
+    """A file's size and middle, which tell it from others without reading all of it."""
+    try:
+        with open(file, "rb", buffering=0) as stream:
+            size = stream.seek(0, os.SEEK_END)
+            stream.seek(max(0, size - EXCERPT_BYTES) // 2)
+            return size.to_bytes(8) + stream.read(EXCERPT_BYTES)
+    except OSError as error:
+        raise InputError(f"cannot read the image {file}: {error.strerror}") from None
 
 
 def _is_a_part(name: str, folder: str) -> bool:

@@ -5,8 +5,8 @@ from collections.abc import Iterable
 import numpy as np
 from pydantic import BaseModel, ConfigDict
 
-# No mean, variance or category leaves a device unless this many of its rows stand behind it.
-FEWEST_ROWS = 5
+# No mean, variance or category leaves a device unless this many of its people stand behind it.
+FEWEST_PEOPLE = 5
 
 
 class Moments(BaseModel):
@@ -19,10 +19,10 @@ class Moments(BaseModel):
     variance: list[float] = []
 
     @classmethod
-    def of(cls, values: np.ndarray, count: int | None = None) -> "Moments":
+    def of(cls, values: np.ndarray, people: int, count: int | None = None) -> "Moments":
         """Of the columns of `values`, which stand for `count` rows if they are a sample."""
         count = len(values) if count is None else count
-        if count < FEWEST_ROWS:
+        if people < FEWEST_PEOPLE:
             return cls()
         mean, variance = values.mean(0, np.float64), values.var(0, np.float64)
         return cls(count=count, mean=mean.tolist(), variance=variance.tolist())

@@ -14,9 +14,11 @@ from torch import Tensor
 
 from dasgd_node.data.array_encoding import ArrayEncoding
 from dasgd_node.data.files import FileSource
-from dasgd_node.data.moments import FEWEST_ROWS, Moments
+from dasgd_node.data.moments import FEWEST_PEOPLE, Moments
+from dasgd_node.data.people import Identities, array_keys
 from dasgd_node.data.source import Arrays, Examples
 from dasgd_node.data.targets import Target
+from dasgd_node.data.words import text_keys
 from dasgd_node.errors import InputError
 from dasgd_node.privacy.gate import Fact, Gate
 from dasgd_node.topology.model import BUILT_IN_MODELS, TORCHVISION_MODELS
@@ -72,6 +74,7 @@ def as_samples(array: np.ndarray, where: str) -> Tensor:
 class NpzContent:
     digest: str
     target: Target
+    identities: Identities
     inputs: Tensor
 
 
@@ -134,11 +137,14 @@ class NpzSource(FileSource[NpzContent, ArrayEncoding]):
             encoding.channel = "last"
         # A rare feature's scale needs every row, and a channel's only a few images.
         step = 1 if len(shape) == 1 else max(1, inputs.numel() // SCALE_VALUES)
-        sample = encoding.arranged(inputs[:: min(step, max(1, len(inputs) // FEWEST_ROWS))])
+        people = self.train.identities.linked
+        step = min(step, max(1, len(people) // FEWEST_PEOPLE))
+        rows = np.flatnonzero(people.of_row % step == 0)
+        sample = encoding.arranged(inputs if step == 1 else inputs[rows])
         # Sums run many times faster where each channel's values lie together.
-        own = Moments.of(sample.movedim(1, 0).flatten(1).numpy().T, len(inputs))
+        own = Moments.of(sample.movedim(1, 0).flatten(1).numpy().T, len(people), len(inputs))
         if not (moments := Moments.pooled(gate.share(Fact.MOMENTS, own, Moments).values())).count:
-            raise InputError(f"no peer has the {FEWEST_ROWS} samples that scaling them takes")
+            raise InputError(f"no peer has the {FEWEST_PEOPLE} people that scaling samples takes")
         encoding.mean, encoding.deviation = moments.mean, moments.deviation
 
     def _content(self, arrays: dict[str, np.ndarray], path: Path, part: str) -> NpzContent:
@@ -151,7 +157,11 @@ class NpzSource(FileSource[NpzContent, ArrayEncoding]):
             raise InputError(f"{path} has {len(x)} inputs, but targets of shape {y.shape}")
         digest = hashlib.sha256(inputs.numpy().data)
         digest.update(y.tobytes())
-        return NpzContent(digest.hexdigest(), self._target(y, f"the target of {path}"), inputs)
+        target, group = self._target(y, f"the target of {path}"), None
+        if name := self.spec.group_name:
+            group = _group_keys(pick(arrays, (name,), part), len(x), f"`{name}` in {path}")
+        identities = Identities.of([*array_keys(inputs.numpy()), *target.columns()], group)
+        return NpzContent(digest.hexdigest(), target, identities, inputs)
 
     def _target(self, y: np.ndarray, where: str) -> Target:
         y = y.ravel() if y.size == len(y) else y
@@ -163,3 +173,14 @@ class NpzSource(FileSource[NpzContent, ArrayEncoding]):
             numbers = y.argmax(1)
         text = pa.array(numbers).cast(pa.string()) if numbers.ndim == 1 else None
         return Target(where, text, numbers, codes=numbers.dtype.kind != "f")
+
+
+def _group_keys(ids: np.ndarray | None, samples: int, where: str) -> np.ndarray:
+    if ids is None:
+        raise InputError(f"there is no array {where}, which data.group names")
+    if ids.size != samples or ids.dtype.kind not in "iufUS":
+        raise InputError(
+            f"{where} must hold a number or word for each of the {samples} samples, "
+            f"not {ids.dtype} {ids.shape}"
+        )
+    return text_keys(pa.array(ids.ravel().astype(str)))

@@ -2,17 +2,23 @@
 
 import numpy as np
 
+from dasgd_node.data.people import People
 from dasgd_node.topology.data import Data, Partition
 
 FAVOURED_SHARE = 0.4
 
 
-def own_rows(labels: np.ndarray, spec: Data, seed: int, index: int, count: int) -> np.ndarray:
-    """A peer's shard of the `spec.limit` rows that are used."""
+def own_rows(
+    labels: np.ndarray, spec: Data, seed: int, index: int, count: int, people: People | None = None
+) -> np.ndarray:
+    """A peer's shard of the `spec.limit` rows that are used. No person is in two shards."""
     if count == 1 and (spec.limit or len(labels)) >= len(labels):
         return np.arange(len(labels))
     pool = np.random.RandomState(seed).permutation(len(labels))[: spec.limit]
-    return pool[shard(labels[pool], spec.partition or "iid", spec.alpha, seed, index, count)]
+    pooled = People.by(people.of_row[pool]) if people else People.one_a_row(len(pool))
+    firsts = labels[pool[pooled.first_rows]]
+    own = shard(firsts, spec.partition or "iid", spec.alpha, seed, index, count)
+    return pool[np.isin(pooled.of_row, own)]
 
 
 def shard(

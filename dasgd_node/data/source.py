@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from dasgd_node.data.people import Identities, People
 from dasgd_node.privacy.gate import Gate
 
 
@@ -31,11 +32,20 @@ class Examples(Protocol):
 
 @dataclass(frozen=True)
 class LocalData:
-    """One peer's samples. `outputs` is the model's output width, where the source knows it."""
+    """One peer's samples. `outputs` is the model's output width, where the source knows it.
+
+    Without `identities`, each training sample is a person of its own.
+    """
 
     train: Examples
     test: Examples | None = None
     outputs: int | None = None
+    identities: Identities | None = None
+
+    @property
+    def linked(self) -> People:
+        """The sets of training samples that no split may part."""
+        return self.identities.linked if self.identities else People.one_a_row(len(self.train))
 
 
 class Source:

@@ -28,6 +28,7 @@ class DataSummary(BaseModel):
     model_config = ConfigDict(allow_inf_nan=False)
 
     samples: int
+    people: int
     shape: list[int] | None
     outputs: int | None
     loss: str
@@ -52,6 +53,8 @@ class DataSpec(BaseModel):
     target_mean: list[float]
     target_scale: float
     real_targets: bool = False
+    # Empty for a run that began by counting and splitting rows.
+    people: dict[str, int] = {}
 
     @property
     def epoch(self) -> float:
@@ -78,6 +81,7 @@ def summarise(data: LocalData, loss: str | None, sizes_model: bool) -> DataSumma
     real = isinstance(target, Tensor) and target.is_floating_point()
     found = DataSummary(
         samples=count,
+        people=len(data.linked),
         shape=None,
         outputs=None,
         loss=loss or ("mse" if real else "cross_entropy"),
@@ -91,8 +95,9 @@ def summarise(data: LocalData, loss: str | None, sizes_model: bool) -> DataSumma
         for batch in in_chunks(data.train, rows, 128):
             batch.require_finite()
             values.append(_by_output(batch.target))
+        people = len(np.unique(data.linked.of_row[rows]))
         found.target_values = values[0].shape[1]
-        found.target = Moments.of(torch.cat(values).cpu().numpy(), count)
+        found.target = Moments.of(torch.cat(values).cpu().numpy(), people, count)
     if found.loss == "bce" and (data.outputs or 0) > 2:
         raise InputError(f"training.loss: bce is for two classes, and the data has {data.outputs}")
     inputs = [*first.args, *first.kwargs.values()]
@@ -132,7 +137,7 @@ def agreed_spec(
     target = Moments.pooled(peer.target for peer in peers.values())
     return DataSpec(
         preprocessing=preprocessing,
-        samples={peer: shared.samples for peer, shared in peers.items()},
+        samples={peer: summary.samples for peer, summary in peers.items()},
         shape=shape,
         outputs=max(peer.outputs or 0 for peer in peers.values()) or None,
         loss=first.loss,
@@ -140,6 +145,7 @@ def agreed_spec(
         target_mean=target.mean,
         target_scale=math.sqrt(np.mean(target.variance or 0)) or 1.0,
         real_targets=first.real,
+        people={peer: summary.people for peer, summary in peers.items()},
     )
 
 

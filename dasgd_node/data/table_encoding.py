@@ -11,8 +11,9 @@ from torch import Tensor
 
 from dasgd_node.data.columns import ColumnReader, ColumnSummary
 from dasgd_node.data.csv_file import column_key
-from dasgd_node.data.moments import FEWEST_ROWS, Moments
-from dasgd_node.data.words import Categorical, vocabulary
+from dasgd_node.data.moments import FEWEST_PEOPLE, Moments
+from dasgd_node.data.people import NARROW
+from dasgd_node.data.words import vocabulary
 from dasgd_node.errors import InputError
 
 _HOLDS = {"number": "numbers", "date": "dates", "category": "words", "identifier": "words"}
@@ -66,16 +67,17 @@ class TableEncoding(BaseModel):
 
     def rows(self, reader: ColumnReader, rows: np.ndarray, targets: Tensor) -> EncodedRows:
         """A missing number counts as the mean, and an unknown category sets no input."""
-        slots = np.empty((len(rows), len(self.columns)), np.int32)
-        values = np.empty(slots.shape)
+        # Columns are written several times faster this way, and only wide rows are read slower.
+        order: Literal["F", "C"] = "F" if len(self.columns) <= NARROW else "C"
+        slots = np.empty((len(rows), len(self.columns)), np.int32, order)
+        values = np.empty_like(slots, np.float64)
         start = 0
         for place, feature in enumerate(self.columns):
             cells = reader.table.column(feature.name)
             if feature.kind == "category":
-                gaps = ~reader.present(cells, numeric=False)[rows]
-                codes = Categorical.of(cells.text).places_in(feature.categories, self.match_case)[
-                    rows
-                ]
+                words, missing = reader.words(cells)
+                gaps = missing[words.codes[rows]]
+                codes = words.places_in(feature.categories, self.match_case)[rows]
                 slot, value = codes.clip(0), codes >= 0
             else:
                 read = reader.quantities(cells, feature.kind)[rows]
@@ -117,6 +119,8 @@ def _combine(holders: Mapping[str, ColumnSummary], match_case: bool | None) -> F
     summaries = list(holders.values())
     name, gaps = summaries[0].name, any(summary.gaps for summary in summaries)
     kinds = {summary.kind for summary in summaries} - {"empty"}
+    if "person" in kinds:
+        return "it identifies people"
     holds = {_HOLDS[r.kind]: peer for peer, r in holders.items() if r.kind != "empty"}
     if len(holds) > 1:
         found = " and ".join(f"{what} at {peer}" for what, peer in holds.items())
@@ -131,9 +135,9 @@ def _combine(holders: Mapping[str, ColumnSummary], match_case: bool | None) -> F
     if "category" in kinds:
         if words := vocabulary((word for r in summaries for word in r.categories), match_case):
             return Feature(name=name, kind="category", categories=words, flags_missing=gaps)
-        return "its values hardly recur"
+        return "too few people share its values"
     if not (moments := Moments.pooled(summary.moments for summary in summaries)).count:
-        return f"no peer has {FEWEST_ROWS} values"
+        return f"no peer has values of {FEWEST_PEOPLE} people"
     return Feature(
         name=name,
         kind="date" if "date" in kinds else "number",

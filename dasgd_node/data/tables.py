@@ -2,6 +2,7 @@
 
 import hashlib
 import logging
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -9,9 +10,10 @@ import numpy as np
 import pyarrow.compute as pc
 from torch import Tensor
 
-from dasgd_node.data.columns import ColumnReader, ColumnSummary
+from dasgd_node.data.columns import INPUT_KINDS, ColumnReader, ColumnSummary, Kind
 from dasgd_node.data.csv_file import Cells, column_key, mask, parse_table, read_bytes
 from dasgd_node.data.files import FileSource
+from dasgd_node.data.people import Identities
 from dasgd_node.data.quantities import looks_numeric
 from dasgd_node.data.source import Examples
 from dasgd_node.data.table_encoding import TableEncoding, agree_on_columns
@@ -28,6 +30,7 @@ _NAMES_OF_CLASSES = {"class", "label", "category", "class id", "label id", "cate
 class CsvContent:
     digest: str
     target: Target
+    identities: Identities
     reader: ColumnReader
 
 
@@ -36,21 +39,23 @@ class CsvSource(FileSource[CsvContent, TableEncoding]):
 
     def __init__(self, topology: Topology, peer_id: str) -> None:
         super().__init__(topology, peer_id)
-        spec = self.spec
+        self._categorical = set(map(column_key, self.spec.categorical or []))
+        # Reading the training file settles the columns' kinds, and which identifies people.
+        self._kinds: dict[str, Kind] = {}
+        self._group = self.spec.group_name
         self.read_both(self._read)
-        reader = self.train.reader
-        unused = {column_key(name) for name in [*(spec.ignore or []), str(spec.target)]}
-        categorical = {column_key(name) for name in spec.categorical or []}
-        self._summaries = {
-            key: reader.summary(cells, key in categorical, spec.match_case)
-            for key, cells in reader.table.columns.items()
-            if key not in unused
-        }
 
     def agree_on_inputs(self, gate: Gate) -> TableEncoding:
         spec = self.spec
         self._check_listed_columns(gate)
-        summaries = gate.share(Fact.COLUMNS, self._summaries, dict[str, ColumnSummary])
+        reader, people = self.train.reader, self.train.identities.linked
+        own = {
+            key: reader.summary(
+                reader.table.columns[key], kind, people, key in self._categorical, spec.match_case
+            )
+            for key, kind in self._kinds.items()
+        }
+        summaries = gate.share(Fact.COLUMNS, own, dict[str, ColumnSummary])
         features, left_out = agree_on_columns(summaries, spec.match_case)
         if left_out:
             mend = "data.categorical takes a column in, and data.ignore silences this"
@@ -77,13 +82,11 @@ class CsvSource(FileSource[CsvContent, TableEncoding]):
                 mend = suggestion(column_key(name), columns)
                 raise InputError(f"no peer has the column '{name}' that `data` lists; {mend:.300}")
 
-    def _read(self, path: Path) -> CsvContent:
+    def _read(self, path: Path, training: bool) -> CsvContent:
         spec, content = self.spec, read_bytes(path)
         table = parse_table(content, str(path), [str(spec.target)])
-        reader, cells = (
-            ColumnReader(table, spec.missing, spec.decimal),
-            table.column(str(spec.target)),
-        )
+        reader = ColumnReader(table, spec.missing, spec.decimal)
+        cells = table.column(str(spec.target))
         given = cells.where(reader.present(cells, numeric=True))
         numeric = self.task == "regression" or (self.task is None and _is_quantity(given))
         if not (labelled := reader.present(cells, numeric)).any():
@@ -100,7 +103,45 @@ class CsvSource(FileSource[CsvContent, TableEncoding]):
         numbers = reader.numbers.read(cells, mend) if numeric else None
         codes = column_key(cells.name) in _NAMES_OF_CLASSES
         target = Target(f"'{cells.name}' in {path}", cells.text, numbers, codes)
-        return CsvContent(hashlib.sha256(content).hexdigest(), target, reader)
+        if training:
+            self._classify_columns(reader)
+        identities = self._identify(reader, target if training else None)
+        return CsvContent(hashlib.sha256(content).hexdigest(), target, identities, reader)
+
+    def _classify_columns(self, reader: ColumnReader) -> None:
+        spec, columns = self.spec, reader.table.columns
+        ignored = set(map(column_key, spec.ignore or []))
+        taken = {column_key(str(spec.target)), column_key(self._group or "")}
+        for key in (key for key in columns if key not in ignored | taken):
+            self._kinds[key] = "category" if key in self._categorical else reader.kind(columns[key])
+        if spec.group is not None:
+            return
+        candidates = {k: kind for k, kind in self._kinds.items() if k not in self._categorical}
+        for key in ignored.intersection(columns) - taken:
+            with suppress(InputError):
+                candidates[key] = reader.kind(columns[key])
+        if found := reader.person_column(candidates):
+            self._group = columns[found].name
+            if found in self._kinds:
+                self._kinds[found] = "person"
+            self.log(
+                f"the column '{self._group}' is taken to identify a person; "
+                "if it does not, set data.group to the one that does, or to none"
+            )
+
+    def _identify(self, reader: ColumnReader, target: Target | None) -> Identities:
+        """Given their `target`, rows are compared in it and in all that the model may see."""
+        table, match_case, group = reader.table, self.spec.match_case, None
+        if self._group and (self.spec.group or column_key(self._group) in table.columns):
+            group = reader.group_keys(table.column(self._group), match_case)
+        if target is None:
+            return Identities.by_position(len(table.rows), group)
+        inputs = [
+            reader.keys(table.columns[key], kind, match_case)
+            for key, kind in sorted(self._kinds.items())
+            if kind in INPUT_KINDS
+        ]
+        return Identities.of([*inputs, *target.columns()], group)
 
 
 def _is_quantity(cells: Cells) -> bool:

@@ -10,6 +10,7 @@ import torch
 from pydantic import BaseModel
 from torch import Tensor
 
+from dasgd_node.data.people import People, array_keys
 from dasgd_node.data.words import Categorical, vocabulary
 from dasgd_node.errors import InputError
 from dasgd_node.privacy.gate import Fact, Gate
@@ -39,6 +40,10 @@ class Target:
             raise InputError(f"{self.where} has several values a sample, so it holds no classes")
         return Categorical.of(self.text)
 
+    def columns(self) -> list[np.ndarray]:
+        """The keys by which rows' targets are compared."""
+        return [self.labels.keys(True)] if self.numbers is None else array_keys(self.numbers)
+
     def encoded(self, classes: Sequence[str] | None, match_case: bool | None) -> Tensor:
         if classes is None:
             if self.numbers is None:
@@ -58,7 +63,8 @@ class TargetKind(BaseModel):
     whole: bool
     codes: bool
     different: int
-    rows: int
+    # Each person counts once for each value that they have.
+    holders: int
 
 
 def strata(encoded: Tensor) -> np.ndarray:
@@ -70,10 +76,13 @@ def strata(encoded: Tensor) -> np.ndarray:
 
 
 def agree_on_classes(
-    gate: Gate, targets: Sequence[Target], task: TaskKind | None, match_case: bool | None
+    gate: Gate,
+    targets: Sequence[tuple[Target, People]],
+    task: TaskKind | None,
+    match_case: bool | None,
 ) -> list[str] | None:
     """The network's classes, or None for regression. The first of `targets` is trained on."""
-    kinds = gate.share(Fact.TARGETS, _kind(targets[0]), TargetKind)
+    kinds = gate.share(Fact.TARGETS, _kind(*targets[0]), TargetKind)
     worded = [peer for peer, kind in kinds.items() if kind.words]
     if task is None and 0 < len(worded) < len(kinds):
         other = next(peer for peer in kinds if peer not in worded)
@@ -83,7 +92,7 @@ def agree_on_classes(
         )
     if (task or _likely_task(list(kinds.values()))) == "regression":
         return None
-    own = [label for target in targets for label in _labels(target, match_case, task)]
+    own = [label for pair in targets for label in _labels(*pair, match_case, task)]
     shared = gate.share(Fact.CLASSES, own, list[str]).values()
     classes = vocabulary((label for labels in shared for label in labels), match_case)
     if len(classes) < 2:
@@ -91,15 +100,16 @@ def agree_on_classes(
     return classes
 
 
-def _kind(target: Target) -> TargetKind:
+def _kind(target: Target, people: People) -> TargetKind:
     numbers = target.numbers
     whole = numbers is not None and numbers.ndim == 1 and bool((numbers % 1 == 0).all())
+    values, codes = np.unique(np.asarray(numbers), return_inverse=True) if whole else ((), None)
     return TargetKind(
         words=numbers is None,
         whole=whole,
         codes=target.codes,
-        different=len(np.unique(numbers)) if whole and numbers is not None else 0,
-        rows=len(target),
+        different=len(values),
+        holders=0 if codes is None else int(people.count_by(codes, len(values)).sum()),
     )
 
 
@@ -107,20 +117,23 @@ def _likely_task(kinds: list[TargetKind]) -> TaskKind:
     if any(kind.words for kind in kinds):
         return "classification"
     most = max(kind.different for kind in kinds)
-    repeat = 2 * sum(o.different for o in kinds) <= sum(o.rows for o in kinds)
+    repeat = 2 * sum(o.different for o in kinds) <= sum(o.holders for o in kinds)
     few = most <= FEW_VALUES or all(kind.codes for kind in kinds)
     whole = all(kind.whole for kind in kinds)
     return "classification" if whole and few and repeat else "regression"
 
 
-def _labels(target: Target, match_case: bool | None, task: TaskKind | None) -> list[str]:
+def _labels(
+    target: Target, people: People, match_case: bool | None, task: TaskKind | None
+) -> list[str]:
     different = len(target.labels.spellings)
     if different > MAX_CLASSES:
         raise InputError(f"{target.where} has {different:,} classes; the limit is {MAX_CLASSES:,}")
-    if task is None and different > FEW_VALUES and 2 * different > len(target):
+    holders = target.labels.holders(people).sum()
+    if task is None and different > FEW_VALUES and 2 * different > holders:
         raise InputError(
-            f"{target.where} has {different:,} different values in {len(target):,} rows, like an "
-            "identifier or free text, so they are not sent as classes. If they are classes, "
+            f"{target.where} has {different:,} different values for {len(people):,} people, like "
+            "an identifier or free text, so they are not sent as classes. If they are classes, "
             "set `task: classification`"
         )
-    return sorted(target.labels.counts(match_case, target.where))
+    return sorted(target.labels.merged(match_case, target.where).spellings)

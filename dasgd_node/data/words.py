@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 
+from dasgd_node.data.people import People, scrambled
 from dasgd_node.errors import InputError
 
 # Short words whose case never carries meaning, unlike a letter's or a genotype's.
@@ -34,6 +35,18 @@ def vocabulary(words: Iterable[str], match_case: bool | None) -> list[str]:
     return [first[key] for key in sorted(first, key=order)]
 
 
+def text_keys(text: pa.Array) -> np.ndarray:
+    """64 bits for each string, the same on any device, and 0 for an empty one."""
+    _, offsets, content = (text := text.cast(pa.large_string())).buffers()
+    bounds = np.frombuffer(offsets, np.int64)[text.offset : text.offset + len(text) + 1]
+    letters, lengths = np.frombuffer(content or b"", np.uint8), np.diff(bounds)
+    keys, longer = np.zeros(len(text), np.uint64), np.arange(len(text))
+    for place in range(lengths.max(initial=0)):
+        longer = longer[lengths[longer] > place]
+        keys[longer] = scrambled(keys[longer] ^ letters[bounds[longer] + place])
+    return keys
+
+
 @dataclass(frozen=True)
 class Categorical:
     """A column of words, as its different spellings and each row's place among them."""
@@ -46,22 +59,34 @@ class Categorical:
         coded = text.dictionary_encode()
         return cls(coded.dictionary.to_pylist(), np.asarray(coded.indices))
 
-    def counts(self, match_case: bool | None, where: str) -> dict[str, int]:
-        """The rows of each word, under its commonest spelling."""
+    def keys(self, match_case: bool | None) -> np.ndarray:
+        """64 bits for each row's word, however it is spelt."""
+        words = [word_key(word, match_case) for word in self.spellings]
+        return text_keys(pa.array(words, pa.large_string()))[self.codes]
+
+    def merged(self, match_case: bool | None, where: str) -> "Categorical":
+        """With each word under its commonest spelling."""
         rows = np.bincount(self.codes, minlength=len(self.spellings))
-        first: dict[str, str] = {}
-        counts: dict[str, int] = {}
+        words: list[str] = []
+        known: dict[str, int] = {}
+        places = np.empty(len(rows), np.int64)
         for place in np.argsort(-rows, kind="stable"):
             word = self.spellings[place]
-            usual = first.setdefault(key := word_key(word, match_case), word)
+            places[place] = known.setdefault(key := word_key(word, match_case), len(words))
+            if len(known) > len(words):
+                words.append(word)
+            usual = words[places[place]]
             doubtful = match_case is None and len(key) <= 2 and key not in _CASELESS
             if doubtful and word_key(usual, True) != word_key(word, True):
                 raise InputError(
                     f"{where} has both '{usual}' and '{word}'; set data.match_case to true "
                     "if they differ in meaning, or to false if they do not"
                 )
-            counts[usual] = counts.get(usual, 0) + int(rows[place])
-        return counts
+        return Categorical(words, places[self.codes])
+
+    def holders(self, people: People) -> np.ndarray:
+        """For each spelling, the number of people who have it."""
+        return people.count_by(self.codes, len(self.spellings))
 
     def places_in(self, known: Sequence[str], match_case: bool | None) -> np.ndarray:
         """Each row's place in `known`, or -1."""

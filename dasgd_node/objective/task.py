@@ -2,14 +2,16 @@
 
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from pydantic import PositiveInt
 from torch import nn
 
-from dasgd_node.data.batches import Samples
+from dasgd_node.data.batches import Samples, held_out_rows
 from dasgd_node.data.card import CARD, CODE, Card
 from dasgd_node.data.catalogue import read_source
 from dasgd_node.data.factories import sources_of
+from dasgd_node.data.people import People
 from dasgd_node.data.seeds import derive
 from dasgd_node.data.source import LocalData, Source
 from dasgd_node.data.spec import DataSpec, DataSummary, agreed_spec, summarise
@@ -108,7 +110,10 @@ class Task:
         noisy = spec.batch_size is not None
         auto = topology.algorithm.name == "auto"
         holds_out = noisy and (auto or topology.settles)
-        samples = Samples(self._open(spec.preprocessing), spec.batch_size, holds_out, seed)
+        data = self._open(spec.preprocessing)
+        people = data.linked if spec.people else People.one_a_row(len(data.train))
+        held = held_out_rows(people, seed) if holds_out else np.zeros(len(data.train), bool)
+        samples = Samples(data, spec.batch_size, held, seed)
         loss, metric = self._given.loss or spec.loss, self._given.metric or training.metric
         scores = measures(loss, metric, topology.folder)
         plain = not (auto and noisy)

@@ -30,7 +30,7 @@ _IMAGE_SETS = ("digits", "mnist", "fashion-mnist", "cifar10", "cifar100")
 # The kinds of data that read each key. Any other would ignore it without a word.
 _READERS = {
     **dict.fromkeys(("categorical", "ignore", "missing", "decimal"), ("csv",)),
-    **dict.fromkeys(("target", "task"), ("csv", "npz")),
+    **dict.fromkeys(("target", "task", "group"), ("csv", "npz")),
     **dict.fromkeys(("test", "match_case"), FILE_KINDS),
     **dict.fromkeys(("image_size", "channels"), ("image-folder",)),
     "augment": ("image-folder", "npz", *_IMAGE_SETS),
@@ -49,6 +49,9 @@ class DataOptions(Section):
     test: str | None = Field(None, description="A file or folder like `path`, only for scoring.")
     target: str | None = Field(None, description="The column or array to predict.")
     task: Annotated[TaskKind, AnyCase] | None = Field(None, description="Default: from the target.")
+    group: str | None = Field(
+        None, description="The column or array that identifies a person, or `none`."
+    )
     categorical: Words | None = Field(None, description="Columns to read as categories.")
     ignore: Words | None = Field(None, description="Columns to leave out.")
     missing: Words | None = Field(None, description="What stands for a missing value.")
@@ -97,7 +100,14 @@ class Data(DataOptions):
                 raise ValueError(f"`{key}` is for {', '.join(readers)} data, not {kind}; drop it")
         if kind == "csv" and not self.target:
             raise ValueError("csv data needs `target`, the column to predict")
+        if self.group and self.group.lower() == (self.target or "").lower():
+            raise ValueError("`group` identifies a person, so it cannot be the `target`")
         return self
+
+    @property
+    def group_name(self) -> str | None:
+        """The column or array that `group` names, if it names one."""
+        return None if (self.group or "none").lower() == "none" else self.group
 
     @property
     def is_public(self) -> bool:

@@ -61,6 +61,7 @@ class Agreed:
     data: list
     # Every note that any peer sent, as JSON.
     sent: str
+    tasks: list
 
     @property
     def columns(self):
@@ -69,6 +70,12 @@ class Agreed:
     @property
     def classes(self):
         return self.spec.preprocessing["classes"]
+
+    def samples(self, peer=0):
+        return self.tasks[peer].learner(self.spec).samples
+
+    def held_out(self, peer=0):
+        return [row for batch in self.samples(peer).held_out() for row in batch.rows.tolist()]
 
     def everything(self, peer=0, part="train"):
         examples = getattr(self.data[peer], part)
@@ -103,4 +110,4 @@ def agreed(document, folder):
             raise error
     spec = futures[0].result()
     assert all(future.result() == spec for future in futures)
-    return Agreed(spec, [task._open(spec.preprocessing) for task in tasks], "\n".join(sent))
+    return Agreed(spec, [task._open(spec.preprocessing) for task in tasks], "\n".join(sent), tasks)

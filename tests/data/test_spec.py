@@ -10,7 +10,7 @@ from tests.harness import ring
 def spec_of(folder, counts, batch_size):
     topology = parse_topology(ring(len(counts), training={"batch_size": batch_size}), folder)
     summaries = {
-        peer: DataSummary(samples=count, shape=None, outputs=None, loss="mse")
+        peer: DataSummary(samples=count, people=count, shape=None, outputs=None, loss="mse")
         for peer, count in zip(topology.ids, counts, strict=True)
     }
     return agreed_spec(topology, {}, summaries)
