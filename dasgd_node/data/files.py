@@ -12,8 +12,7 @@ from torch import Tensor
 
 from dasgd_node.data.array_encoding import ArrayEncoding
 from dasgd_node.data.card import CARD, Card
-from dasgd_node.data.partitions import own_rows
-from dasgd_node.data.people import Identities
+from dasgd_node.data.people import Identities, own_rows
 from dasgd_node.data.source import Examples, LocalData, Source
 from dasgd_node.data.table_encoding import TableEncoding
 from dasgd_node.data.targets import Target, agree_on_classes, strata

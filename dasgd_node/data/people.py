@@ -1,4 +1,4 @@
-"""Which rows belong to one person, and which are copies of one another."""
+"""Which rows are one person's or copies of one another, and how peers share people out."""
 
 import hashlib
 from collections.abc import Iterable, Sequence
@@ -7,12 +7,15 @@ from functools import cached_property
 
 import numpy as np
 
+from dasgd_node.topology.data import Data, Partition
+
 # Equal rows are a common combination of values, and not copies, if they make up more than
 # COMMON_SHARE of the data, or if chance alone would give CHANCE_SHARE of them.
 COMMON_SHARE = 0.05
 CHANCE_SHARE = 0.1
 # Arrays with more values a sample than this are compared as a whole.
 NARROW = 64
+FAVOURED_SHARE = 0.4
 
 
 def fingerprints(items: Iterable[bytes | memoryview]) -> np.ndarray:
@@ -174,3 +177,43 @@ def _copied(content: np.ndarray, columns: Sequence[np.ndarray]) -> np.ndarray:
             doubtful = doubtful[expected[doubtful] >= CHANCE_SHARE * counts[doubtful]]
     rare[doubtful] = False
     return repeats & rare[places]
+
+
+def own_rows(
+    labels: np.ndarray, spec: Data, seed: int, index: int, count: int, people: People | None = None
+) -> np.ndarray:
+    """A peer's shard of the `spec.limit` rows that are used. No person is in two shards."""
+    if count == 1 and (spec.limit or len(labels)) >= len(labels):
+        return np.arange(len(labels))
+    pool = np.random.RandomState(seed).permutation(len(labels))[: spec.limit]
+    pooled = People.by(people.of_row[pool]) if people else People.one_a_row(len(pool))
+    firsts = labels[pool[pooled.first_rows]]
+    own = shard(firsts, spec.partition or "iid", spec.alpha, seed, index, count)
+    return pool[np.isin(pooled.of_row, own)]
+
+
+def shard(
+    labels: np.ndarray, partition: Partition, alpha: float, seed: int, index: int, count: int
+) -> np.ndarray:
+    """The rows of peer `index` among `count`."""
+    # The legacy generator's stream is frozen, so peers with different NumPy versions agree.
+    random = np.random.RandomState(seed)
+    order = random.permutation(len(labels))
+    if partition == "iid" or count == 1:
+        return np.sort(order[index::count])
+    classes = np.unique(labels)
+    rows = []
+    for place, label in enumerate(classes):
+        if partition == "dirichlet":
+            shares = random.dirichlet(np.full(count, alpha))
+        elif partition == "paper":
+            shares = np.full(count, (1 - FAVOURED_SHARE) / (count - 1))
+            shares[place % count] = FAVOURED_SHARE
+        elif count >= len(classes):
+            shares = (np.arange(count) * len(classes) // count == place).astype(float)
+        else:
+            shares = np.eye(count)[place * count // len(classes)]
+        members = order[labels[order] == label]
+        cuts = np.rint(np.cumsum(shares / shares.sum()) * len(members)).astype(int)
+        rows.append(np.split(members, cuts[:-1])[index])
+    return np.sort(np.concatenate(rows))

@@ -15,7 +15,7 @@ from PIL import Image
 from torch import Tensor
 
 from dasgd_node.data.array_encoding import ArrayEncoding
-from dasgd_node.data.partitions import own_rows
+from dasgd_node.data.people import own_rows
 from dasgd_node.data.source import Arrays, LocalData, PreparedSource, Source
 from dasgd_node.errors import InputError, blaming
 from dasgd_node.topology.data import Data

@@ -17,7 +17,7 @@ from safetensors.torch import load_file
 from torch.utils.data import TensorDataset
 
 from dasgd_node.data.catalogue import given_source
-from dasgd_node.data.partitions import shard
+from dasgd_node.data.people import shard
 from dasgd_node.launch.simulation import simulate
 from dasgd_node.node.life import Setup
 from dasgd_node.objective.task import Given
