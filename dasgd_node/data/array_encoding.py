@@ -17,7 +17,7 @@ class ArrayEncoding(BaseModel):
     """Stored samples of `shape` become (value - mean) / deviation, with the channel first.
 
     Without a mean, values reach the model as they are. `white` is set where samples are pictures,
-    so that an image file can stand in for one.
+    so that an image file can stand in for one. Standardised values are clipped at `limit`.
     """
 
     model_config = ConfigDict(allow_inf_nan=False)
@@ -28,6 +28,7 @@ class ArrayEncoding(BaseModel):
     mean: list[float] = []
     deviation: list[float] = []
     white: float | None = None
+    limit: float | None = None
 
     @property
     def layout(self) -> object:
@@ -48,6 +49,8 @@ class ArrayEncoding(BaseModel):
                 for values in (self.mean, self.deviation)
             )
             batch = (batch.to(dtype) - mean).div_(deviation)
+        if self.limit:
+            batch = batch.clamp(-self.limit, self.limit)
         if training and augment in ("crop", "standard"):
             batch = _shifted(batch)
         if training and augment in ("flip", "standard"):

@@ -3,8 +3,11 @@
 import inspect
 import itertools
 import math
+import os
+import secrets
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -12,7 +15,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from dasgd_node.data.people import People
+from dasgd_node.data.people import Identities, People
 from dasgd_node.data.seeds import derive, seed_everything
 from dasgd_node.data.source import Examples, LocalData, Request
 from dasgd_node.data.workers import Workers
@@ -130,6 +133,21 @@ def held_out_rows(people: People, seed: int) -> np.ndarray:
     return np.isin(people.of_row, order[:count])
 
 
+def held_out_share(data: LocalData) -> float:
+    """The chance that a person is held out under privacy, which only public sizes decide."""
+    return 0.0 if data.test is not None else min(HELD_OUT_SHARE, MAX_HELD_OUT / len(data.people))
+
+
+def secretly_held_out_rows(data: LocalData, share: float, secret: bytes) -> np.ndarray:
+    """A mask of rows by one independent draw for each person, which needs `secret` to foresee."""
+    identities = data.identities or Identities.by_position(len(data.train))
+    return identities.draws(b"held out " + secret) < share
+
+
+def _rows_by_person(identities: Identities | None, rows: np.ndarray) -> People:
+    return People.by(identities.people.of_row[rows]) if identities else People.one_a_row(len(rows))
+
+
 class Samples:
     """One peer's data, with the rows in the mask `held` kept back to judge convergence.
 
@@ -141,7 +159,11 @@ class Samples:
         self, data: LocalData, batch_size: int | None, held: np.ndarray, seed: int
     ) -> None:
         self._data, self._batch_size, self._seed = data, batch_size, seed
-        self._held, self._kept = np.flatnonzero(held), np.flatnonzero(~held)
+        known = True if data.unknown is None else ~data.unknown
+        self._held, self._kept = np.flatnonzero(held & known), np.flatnonzero(~held & known)
+        self._tested = np.arange(0 if data.test is None else len(data.test))
+        if data.test_unknown is not None:
+            self._tested = self._tested[~data.test_unknown]
         self.resize(batch_size or len(data.train))
 
     def resize(self, batch_size: int) -> None:
@@ -162,7 +184,34 @@ class Samples:
 
     def trial(self) -> Batch:
         size = self.batch_size if self._batch_size else 128
-        return next(in_chunks(self._data.train, self._kept[:size], 128))
+        rows = self._kept[:size] if len(self._kept) else np.arange(1)
+        return next(in_chunks(self._data.train, rows, 128))
+
+    def secret_sample(self, rate: float) -> list[np.ndarray]:
+        """The rows of each person in a Poisson sample of those trained on. It may be empty."""
+        people = self._trained_people
+        draws = np.frombuffer(os.urandom(8 * len(people)), np.uint64) >> np.uint64(11)
+        return people.rows_of(np.flatnonzero(draws < math.floor(rate * 2**53)), self._kept)
+
+    def fetch(self, rows: np.ndarray) -> Batch:
+        """One or more training rows, augmented in a way that no peer can foresee."""
+        return fetch(self._data.train, iter([(rows, secrets.randbits(32))]), training=True)
+
+    def scored_people(self) -> list[np.ndarray]:
+        """The rows of each person in the test set, or else of each who is held out."""
+        rows = self._tested if self.has_test else self._held
+        identities = self._data.test_identities if self.has_test else self._data.identities
+        people = _rows_by_person(identities, rows)
+        return people.rows_of(np.arange(len(people)), rows)
+
+    def fetch_scored(self, rows: np.ndarray) -> Batch:
+        """One or more rows of `scored_people`, without augmentation."""
+        examples = self._data.train if self._data.test is None else self._data.test
+        return fetch(examples, iter([(rows, secrets.randbits(32))]), training=False)
+
+    @cached_property
+    def _trained_people(self) -> People:
+        return _rows_by_person(self._data.identities, self._kept)
 
     def held_out(self) -> Iterator[Batch]:
         return in_chunks(self._data.train, self._held, self._evaluation_size)
@@ -171,8 +220,9 @@ class Samples:
         test = self._data.test
         if test is None:
             return self.held_out()
-        count = math.ceil(share * min(len(test), at_most or len(test)))
-        rows = np.arange(count) * len(test) // max(count, 1)
+        tested = len(self._tested)
+        count = math.ceil(share * min(tested, at_most or tested))
+        rows = self._tested[np.arange(count) * tested // max(count, 1)]
         return in_chunks(test, rows, self._evaluation_size)
 
     @property

@@ -11,13 +11,20 @@ from dasgd_node.errors import InputError
 CARD = "model.json"
 # The folder of the model factory's source files.
 CODE = "code"
-FORMAT = 1
+# Format 2 adds hashed categories and clipped inputs, which a reader of format 1 would pass over.
+FORMATS = (1, 2)
+
+
+def format_for(inputs: dict[str, Any] | None) -> int:
+    """The oldest format that holds this encoding."""
+    parts = [inputs, *inputs.get("columns", [])] if inputs else []
+    return 2 if any(part.get("limit") or part.get("spare") for part in parts) else 1
 
 
 class Card(BaseModel):
     """`inputs` is a table's or an array's encoding, and None if the user's code made the inputs."""
 
-    format: int = FORMAT
+    format: int
     name: str | None
     factory: str | None
     shape: list[int] | None
@@ -31,9 +38,9 @@ class Card(BaseModel):
     def read(cls, folder: Path) -> "Card":
         try:
             content = json.loads((folder / CARD).read_bytes())
-            if (version := content["format"]) != FORMAT:
+            if (version := content["format"]) not in FORMATS:
                 raise InputError(
-                    f"{folder / CARD} has format {version}; this release reads {FORMAT}"
+                    f"{folder / CARD} has format {version}; this release reads up to {FORMATS[-1]}"
                 )
             return cls.model_validate(content)
         except OSError as error:

@@ -68,11 +68,16 @@ _CODE = r"\d{3}|@"
 _WITH_UNIT = r"^-?\d[\d.,]* ?(?P<unit>[^\d\s.,]{1,6})$"
 
 
-class ColumnSummary(BaseModel):
-    """All that leaves a device about one column."""
+class ColumnKind(BaseModel):
+    """What is public about a column at any privacy level."""
 
     name: str
     kind: Kind
+
+
+class ColumnSummary(ColumnKind):
+    """All that leaves a trusted device about one column."""
+
     gaps: bool = False
     moments: Moments = Moments()
     categories: list[str] = []
@@ -135,12 +140,15 @@ class ColumnReader:
             self._words[cells.name] = words, ~self.present(spellings, numeric=False)
         return self._words[cells.name]
 
-    def categories(self, cells: Cells, match_case: bool | None) -> Categorical:
-        """A column's words, each under one spelling, with an empty one for missing values."""
+    def words_or_blank(self, cells: Cells) -> Categorical:
+        """A column of words, with an empty one for missing values."""
         words, missing = self.words(cells)
         spellings = ["" if gap else w for w, gap in zip(words.spellings, missing, strict=True)]
-        where = f"{cells.file}, column '{cells.name}'"
-        return Categorical(spellings, words.codes).merged(match_case, where)
+        return Categorical(spellings, words.codes)
+
+    def categories(self, cells: Cells, match_case: bool | None) -> Categorical:
+        """The same with each word under one spelling."""
+        return self.words_or_blank(cells).merged(match_case, f"{cells.file}, column '{cells.name}'")
 
     def keys(self, cells: Cells, kind: Kind, match_case: bool | None) -> np.ndarray:
         """64 bits for each row's value."""

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Generic, Protocol, TypeVar
 
@@ -12,10 +13,11 @@ from torch import Tensor
 
 from dasgd_node.data.array_encoding import ArrayEncoding
 from dasgd_node.data.card import CARD, Card
-from dasgd_node.data.people import Identities, own_rows
+from dasgd_node.data.noisy_counts import NoisyCounter, as_private
+from dasgd_node.data.people import Identities, drawn_rows, drawn_rows_by_class, own_rows
 from dasgd_node.data.source import Examples, LocalData, Source
 from dasgd_node.data.table_encoding import TableEncoding
-from dasgd_node.data.targets import Target, agree_on_classes, strata
+from dasgd_node.data.targets import Target, agree_on_classes, noisy_classes, strata
 from dasgd_node.data.words import vocabulary
 from dasgd_node.errors import InputError
 from dasgd_node.privacy.gate import Fact, Gate
@@ -47,7 +49,7 @@ class FileSource(Source, Generic[Content, Encoding]):
     """Peers that hold the same content split it, and a peer whose content is its own keeps it all.
 
     The path cannot tell which is the case: `data.csv` is one file under `launch`, and may be a
-    different one on each real device.
+    different one on each real device. Digests can, but privacy withholds them.
     """
 
     encoding_type: type[Encoding]
@@ -58,8 +60,11 @@ class FileSource(Source, Generic[Content, Encoding]):
         self.topology, self.peer_id = topology, peer_id
         self.spec = topology.data_of(topology.peer(peer_id))
         self.task = self.spec.task or _TASK_OF_LOSS.get(topology.training.loss)
+        if self.spec.classes:
+            self.task = "classification"
 
-    def agree_on_inputs(self, gate: Gate) -> Encoding:
+    def agree_on_inputs(self, gate: Gate, counter: NoisyCounter | None) -> Encoding:
+        """There is a `counter` under privacy, and then it alone may look at the samples."""
         raise NotImplementedError
 
     def examples(
@@ -68,7 +73,13 @@ class FileSource(Source, Generic[Content, Encoding]):
         """`rows` of `content`, whose encoded targets are `targets`."""
         raise NotImplementedError
 
-    def agree_on_classes(self, gate: Gate) -> list[str] | None:
+    def agree_on_classes(self, gate: Gate, counter: NoisyCounter | None) -> list[str] | None:
+        if declared := self.spec.classes:
+            if len(vocabulary(declared, self.spec.match_case)) < len(declared):
+                raise InputError("data.classes names a class twice; drop one, or set match_case")
+            return declared
+        if counter:
+            return noisy_classes(counter, self.train.target, self.task, self.spec.match_case)
         targets = [(c.target, c.identities.linked) for c in (self.train, self.test) if c]
         return agree_on_classes(gate, targets, self.task, self.spec.match_case)
 
@@ -80,55 +91,145 @@ class FileSource(Source, Generic[Content, Encoding]):
     def shared_settings(self) -> dict[str, str]:
         return {key: str(getattr(self.spec, key)) for key in _SAME_EVERYWHERE}
 
-    def agree(self, gate: Gate) -> dict[str, Any]:
-        own = self.train.digest, self.test.digest if self.test else ""
-        digests = gate.share(Fact.DIGESTS, own, tuple[str, str])
-        trained = {train: peer for peer, (train, _) in digests.items()}
-        for peer, (_, test) in digests.items():
-            if test in trained:
-                raise InputError(f"the test data of {peer} is what {trained[test]} trains on")
-        self._log_people()
-        classes = self.agree_on_classes(gate)
-        inputs, classes = self._inherited(gate, self.agree_on_inputs(gate), classes)
+    def agree(self, gate: Gate, emulated: bool = False) -> dict[str, Any]:
+        counter, private = None, as_private(gate)
+        self._log_people(private is not None)
+        if private:
+            copies = self._copies_by_path(emulated)
+            # Peers that hold one file must count each of its people once between them.
+            rows = drawn_rows(self.train.identities, self._seed, *self._place(copies[0]))
+            people = self.train.identities[rows].people
+            counter = NoisyCounter.among(private, rows, people)
+        else:
+            copies = self._copies_by_digest(gate)
+        classes = self.agree_on_classes(gate, counter)
+        inputs, classes = self._inherited(gate, self.agree_on_inputs(gate, counter), classes)
         task = f"classification into {len(classes)} classes" if classes else "regression"
         self.log(f"the task is {task}")
         return {
             "inputs": inputs.model_dump(mode="json"),
             "classes": classes,
             # For each peer, the first that holds the same training data, and the same test data.
-            "copies": [_firsts([pair[part] for pair in digests.values()]) for part in (0, 1)],
+            "copies": copies,
             # A run that began without this key goes on splitting by rows.
             "by_person": True,
+            "private": private is not None,
         }
 
     def open(self, preprocessing: dict[str, Any]) -> LocalData:
         encoding = self.encoding_type.model_validate(preprocessing["inputs"])
-        classes, me = preprocessing["classes"], self.topology.ids.index(self.peer_id)
-        shares = [
-            (firsts[:me].count(firsts[me]), firsts.count(firsts[me]))
-            for firsts in preprocessing["copies"]
-        ]
-        targets = self.train.target.encoded(classes, self.spec.match_case)
-        people = self.train.identities.linked if preprocessing.get("by_person") else None
-        rows = own_rows(strata(targets), self.spec, self.topology.training.seed, *shares[0], people)
-        identities = self.train.identities[rows]
-        train, test = self.examples(self.train, rows, targets[rows], encoding), None
-        if self.test:
-            index, count = shares[1]
-            rows = np.arange(index, len(self.test.target), count)
-            targets = self.test.target.encoded(classes, self.spec.match_case)
-            test = self.examples(self.test, rows, targets[rows], encoding)
-        return LocalData(train, test, len(classes) if classes else None, identities)
+        classes, private = preprocessing["classes"], preprocessing.get("private", False)
+        place, test_place = map(self._place, preprocessing["copies"])
+        targets, unknown = self._targets(self.train, classes, private)
+        if private:
+            rows = self._drawn_rows(targets, classes, *place)
+        else:
+            people = self.train.identities.linked if preprocessing.get("by_person") else None
+            rows = own_rows(strata(targets), self.spec, self._seed, *place, people)
+        data = LocalData(
+            self.examples(self.train, rows, targets[rows], encoding),
+            outputs=len(classes) if classes else None,
+            identities=self.train.identities[rows],
+            unknown=unknown[rows],
+        )
+        if not self.test:
+            return data
+        targets, unknown = self._targets(self.test, classes, private)
+        if private:
+            rows = drawn_rows(self.test.identities, self._seed, *test_place)
+        else:
+            rows = np.arange(test_place[0], len(targets), test_place[1])
+        return replace(
+            data,
+            test=self.examples(self.test, rows, targets[rows], encoding),
+            test_identities=self.test.identities[rows],
+            test_unknown=unknown[rows],
+        )
 
     def log(self, message: str, level: int = logging.INFO) -> None:
         log.log(level, "%s", message, extra={"peer": self.peer_id})
 
-    def _log_people(self) -> None:
+    @property
+    def _seed(self) -> int:
+        return self.topology.training.seed
+
+    def _place(self, firsts: list[int]) -> tuple[int, int]:
+        """This peer's number among those that hold the same content, and how many do."""
+        me = self.topology.ids.index(self.peer_id)
+        return firsts[:me].count(firsts[me]), firsts.count(firsts[me])
+
+    def _copies_by_digest(self, gate: Gate) -> list[list[int]]:
+        own = self.train.digest, self.test.digest if self.test else ""
+        return _copies(gate.share(Fact.DIGESTS, own, tuple[str, str]))
+
+    def _copies_by_path(self, emulated: bool) -> list[list[int]]:
+        """Digests are withheld, so only one machine's paths or `partition` can tell."""
+        if (
+            self.test
+            and self.train.identities.people.grouped
+            and not self.test.identities.group.any()
+        ):
+            raise InputError("under privacy, the test data needs the column that identifies people")
+        if self.test and self.test.digest == self.train.digest:
+            raise InputError(f"the test data of {self.peer_id} is what it trains on")
+        topology, paths = self.topology, {}
+        for peer in topology.ids:
+            spec = topology.data_of(topology.peer(peer))
+            if emulated:
+                train = str(topology.resolve(str(spec.path)).resolve())
+                test = str(topology.resolve(spec.test).resolve()) if spec.test else None
+            else:
+                train, test = "shared" if spec.partition else f"at {peer}", None
+            paths[peer] = train, test or f"the test data {train}"
+        copies = _copies(paths)
+        if self.spec.partition not in (None, "iid") and 1 < len(set(copies[0])) < len(paths):
+            raise InputError(
+                f"under privacy, `partition: {self.spec.partition}` needs all peers to hold the "
+                "same data, as the shards' sizes would tell the others its classes; use iid"
+            )
+        return copies
+
+    def _drawn_rows(
+        self, targets: Tensor, classes: list[str] | None, index: int, count: int
+    ) -> np.ndarray:
+        identities, spec, seed = self.train.identities, self.spec, self._seed
+        if spec.partition in (None, "iid") or count == 1:
+            return drawn_rows(identities, seed, index, count)
+        if not classes:
+            raise InputError(
+                f"under privacy, `partition: {spec.partition}` cannot split a regression, as it "
+                "ranks each person's target among the others'; use iid"
+            )
+        labels = targets.numpy()
+        return drawn_rows_by_class(identities, labels, len(classes), spec, seed, index, count)
+
+    def _targets(
+        self, content: Content, classes: list[str] | None, private: bool
+    ) -> tuple[Tensor, np.ndarray]:
+        """The encoded targets, and a mask of those that are none of the classes."""
+        target = content.target
+        encoded = target.encoded(classes, self.spec.match_case)
+        if not classes or not (unknown := encoded.numpy() < 0).any():
+            return encoded, np.zeros(len(encoded), bool)
+        label = target.labels.spellings[target.labels.codes[unknown.argmax()]]
+        if not private:
+            why = "data.classes does not list" if self.spec.classes else "the run began without"
+            raise InputError(f"{target.where} has the class '{label}', which {why}")
+        message = f"{unknown.sum():,} samples are left out, as '{label}' or another class of theirs"
+        self.log(f"{target.where}: {message} is not known; see data.classes", logging.WARNING)
+        return encoded.clamp(min=0), unknown
+
+    def _log_people(self, private: bool) -> None:
         identities = self.train.identities
         if identities.people.grouped:
             self.log(f"{len(identities.group):,} rows belong to {len(identities.people):,} people")
         if copied := int(identities.copied.sum()):
             self.log(f"{copied:,} samples are copies of one another; no split parts them")
+            if private and not identities.group.any():
+                message = (
+                    "each copy is protected as a person of its own; drop them, or set data.group"
+                )
+                self.log(message, logging.WARNING)
         tested = self.test.identities.group if self.test else identities.group[:0]
         if tested.any() and (both := np.count_nonzero(np.intersect1d(tested, identities.group))):
             message = f"{both:,} people are in both the training and the test data"
@@ -156,5 +257,10 @@ class FileSource(Source, Generic[Content, Encoding]):
         return earlier if earlier.layout == inputs.layout else inputs, classes
 
 
-def _firsts(digests: list[str]) -> list[int]:
-    return [digests.index(digest) for digest in digests]
+def _copies(names: dict[str, tuple[str, str]]) -> list[list[int]]:
+    """From a name for each peer's training and test content, the first peer that has the same."""
+    trained = {train: peer for peer, (train, _) in names.items()}
+    for peer, (_, test) in names.items():
+        if test in trained:
+            raise InputError(f"the test data of {peer} is what {trained[test]} trains on")
+    return [[part.index(name) for name in part] for part in zip(*names.values(), strict=True)]

@@ -18,6 +18,7 @@ from torch import Tensor
 
 from dasgd_node.data.array_encoding import ArrayEncoding
 from dasgd_node.data.files import FileSource
+from dasgd_node.data.noisy_counts import NoisyCounter
 from dasgd_node.data.people import Identities, fingerprints
 from dasgd_node.data.source import Examples
 from dasgd_node.data.targets import Target
@@ -161,10 +162,15 @@ class ImageFolderSource(FileSource[FolderContent, ArrayEncoding]):
             self.spec = self.spec.model_copy(update={"path": train, "test": self.spec.test or test})
         self.read_both(self._read)
 
-    def agree_on_inputs(self, gate: Gate) -> ArrayEncoding:
-        usual = np.median(
-            list(gate.share(Fact.SIZES, self.train.size, tuple[int, int]).values()), axis=0
-        )
+    def agree_on_inputs(self, gate: Gate, counter: NoisyCounter | None) -> ArrayEncoding:
+        if counter:
+            # The pictures' own sizes are not public.
+            name = self.topology.model.name
+            side = 28 if name == "mnist-cnn" else 32 if name in BUILT_IN_MODELS else IMAGENET_SIDE
+            usual = np.array([side, side])
+        else:
+            sizes = gate.share(Fact.SIZES, self.train.size, tuple[int, int])
+            usual = np.median(list(sizes.values()), axis=0)
         size = self.spec.image_size or _size_for(self.topology.model, usual)
         mean, deviation = SCALES[channels := self.spec.channels or 3]
         return ArrayEncoding(

@@ -14,9 +14,11 @@ from torch import Tensor
 
 from dasgd_node.data.array_encoding import ArrayEncoding
 from dasgd_node.data.files import FileSource
-from dasgd_node.data.moments import FEWEST_PEOPLE, Moments
+from dasgd_node.data.moments import FEWEST_PEOPLE, LIMIT, Moments, noisy_scales
+from dasgd_node.data.noisy_counts import INPUTS_SHARE, NoisyCounter
 from dasgd_node.data.people import Identities, array_keys
 from dasgd_node.data.source import Arrays, Examples
+from dasgd_node.data.spec import by_number
 from dasgd_node.data.targets import Target
 from dasgd_node.data.words import text_keys
 from dasgd_node.errors import InputError
@@ -27,9 +29,10 @@ from dasgd_node.topology.schema import Topology
 MAX_BYTES = 16 << 30
 # The values from which the scale is estimated.
 SCALE_VALUES = 4_000_000
+# The same under privacy, for each sample and channel.
+VALUES_A_SAMPLE = 64
 INPUTS = ("x", "inputs", "images", "features", "data", "arr_0")
 TARGETS = ("y", "targets", "target", "labels", "label", "arr_1")
-MAX_NUMBERED_CLASS = 1000
 
 
 def read_arrays(path: Path) -> dict[str, np.ndarray]:
@@ -91,16 +94,11 @@ class NpzSource(FileSource[NpzContent, ArrayEncoding]):
         if self.spec.test or has_test:
             self.test = self._content(arrays, path, "test" if has_test else "train")
 
-    def agree_on_classes(self, gate: Gate) -> list[str] | None:
-        """Numbered classes keep their numbers, which the user's own model may rely on."""
-        classes = super().agree_on_classes(gate)
-        numbered = classes and all(name.isascii() and name.isdigit() for name in classes)
-        if classes and numbered and int(classes[-1]) < MAX_NUMBERED_CLASS:
-            spelt = {int(name): name for name in classes}
-            return [spelt.get(number, str(number)) for number in range(max(spelt) + 1)]
-        return classes
+    def agree_on_classes(self, gate: Gate, counter: NoisyCounter | None) -> list[str] | None:
+        classes = super().agree_on_classes(gate, counter)
+        return classes and by_number(classes)
 
-    def agree_on_inputs(self, gate: Gate) -> ArrayEncoding:
+    def agree_on_inputs(self, gate: Gate, counter: NoisyCounter | None) -> ArrayEncoding:
         inputs = self.train.inputs
         own = list(inputs.shape[1:]), inputs.dtype == torch.uint8
         shared = gate.share(Fact.SIZES, own, tuple[list[int], bool])
@@ -111,7 +109,7 @@ class NpzSource(FileSource[NpzContent, ArrayEncoding]):
         shape, in_bytes = own
         encoding = ArrayEncoding(shape=shape)
         if self.topology.model.name in (*BUILT_IN_MODELS, *TORCHVISION_MODELS):
-            self._standardise(encoding, gate)
+            self._standardise(encoding, gate, counter)
         elif in_bytes:
             encoding.mean, encoding.deviation = [0], [255]
         arranged = encoding.arranged(inputs[:0]).shape
@@ -129,12 +127,19 @@ class NpzSource(FileSource[NpzContent, ArrayEncoding]):
         inputs = content.inputs if len(rows) == len(content.inputs) else content.inputs[rows]
         return Arrays((inputs, targets), partial(encoding.inputs, augment=self.spec.augment))
 
-    def _standardise(self, encoding: ArrayEncoding, gate: Gate) -> None:
+    def _standardise(
+        self, encoding: ArrayEncoding, gate: Gate, counter: NoisyCounter | None
+    ) -> None:
         inputs, shape = self.train.inputs, encoding.shape
         if len(shape) == 2:
             encoding.channel = "absent"
         elif len(shape) == 3 and shape[2] <= 4 < shape[0]:
             encoding.channel = "last"
+        if counter:
+            scales = noisy_scales(counter, _channels(encoding.arranged(inputs)), INPUTS_SHARE)
+            encoding.mean = [scale.mean for scale in scales]
+            encoding.deviation, encoding.limit = [scale.deviation for scale in scales], LIMIT
+            return
         # A rare feature's scale needs every row, and a channel's only a few images.
         step = 1 if len(shape) == 1 else max(1, inputs.numel() // SCALE_VALUES)
         people = self.train.identities.linked
@@ -173,6 +178,15 @@ class NpzSource(FileSource[NpzContent, ArrayEncoding]):
             numbers = y.argmax(1)
         text = pa.array(numbers).cast(pa.string()) if numbers.ndim == 1 else None
         return Target(where, text, numbers, codes=numbers.dtype.kind != "f")
+
+
+def _channels(arranged: Tensor) -> list[np.ndarray]:
+    """Each feature or channel, with the values at the same few places of every sample."""
+    values, shape = arranged.numpy(), arranged.shape[2:]
+    if shape:
+        places = np.random.RandomState(0).permutation(shape.numel())[:VALUES_A_SAMPLE]
+        values = values.reshape(*values.shape[:2], -1)[..., places]
+    return list(values.swapaxes(0, 1))
 
 
 def _group_keys(ids: np.ndarray | None, samples: int, where: str) -> np.ndarray:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
+from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 
 from dasgd_node.topology.data import Data, Partition
 
@@ -77,6 +78,17 @@ class People:
     def first_rows(self) -> np.ndarray:
         return self._order[self._starts]
 
+    @cached_property
+    def row_weights(self) -> np.ndarray:
+        """Weights that add up to 1 for each person."""
+        return 1 / self.sizes[self.of_row]
+
+    def rows_of(self, chosen: np.ndarray, numbers: np.ndarray) -> list[np.ndarray]:
+        """The rows of each of the people in `chosen`, with row i going by `numbers[i]`."""
+        rows, starts = numbers[self._order], self._starts[chosen]
+        bounds = zip(starts.tolist(), (starts + self.sizes[chosen]).tolist(), strict=True)
+        return [rows[start:end] for start, end in bounds]
+
     def count(self, chosen: np.ndarray) -> int:
         """The people who have a row in the mask `chosen`."""
         return int(np.count_nonzero(np.bincount(self.of_row[chosen]) if self.grouped else chosen))
@@ -125,6 +137,18 @@ class Identities:
         if len(rows) == len(self.content) and (np.diff(rows) > 0).all():
             return self
         return Identities(self.content[rows], self.group[rows], self.copied[rows])
+
+    def draws(self, key: bytes) -> np.ndarray:
+        """For each row, a uniform number in [0, 1) that only `key` and its person decide.
+
+        Rows without a group go by their content, so copies draw alike.
+        """
+        blocks = np.zeros((len(self.group), 2), "<u8")
+        blocks[:, 0] = np.where(self.group > 0, self.group, self.content)
+        # A block cipher on single blocks is a keyed hash that takes all rows in one call.
+        cipher = Cipher(algorithms.AES(hashlib.sha256(key).digest()), modes.ECB())
+        hashed = np.frombuffer(cipher.encryptor().update(blocks.tobytes()), "<u8")[::2]
+        return (hashed >> np.uint64(11)) / 2**53
 
     @cached_property
     def people(self) -> People:
@@ -204,16 +228,55 @@ def shard(
     classes = np.unique(labels)
     rows = []
     for place, label in enumerate(classes):
-        if partition == "dirichlet":
-            shares = random.dirichlet(np.full(count, alpha))
-        elif partition == "paper":
-            shares = np.full(count, (1 - FAVOURED_SHARE) / (count - 1))
-            shares[place % count] = FAVOURED_SHARE
-        elif count >= len(classes):
-            shares = (np.arange(count) * len(classes) // count == place).astype(float)
-        else:
-            shares = np.eye(count)[place * count // len(classes)]
+        shares = _class_shares(partition, alpha, random, place, len(classes), count)
         members = order[labels[order] == label]
         cuts = np.rint(np.cumsum(shares / shares.sum()) * len(members)).astype(int)
         rows.append(np.split(members, cuts[:-1])[index])
     return np.sort(np.concatenate(rows))
+
+
+def drawn_rows(identities: Identities, seed: int, index: int, count: int) -> np.ndarray:
+    """A peer's iid shard, in which no person's place depends on anyone else's rows."""
+    draws = identities.draws(f"partition {seed}".encode())
+    return np.flatnonzero((draws * count).astype(np.int64) == index)
+
+
+def drawn_rows_by_class(
+    identities: Identities,
+    labels: np.ndarray,
+    classes: int,
+    spec: Data,
+    seed: int,
+    index: int,
+    count: int,
+) -> np.ndarray:
+    """The same for an uneven partition. A person goes by the class of their first row."""
+    random, partition = np.random.RandomState(seed), spec.partition or "iid"
+    shares = [
+        _class_shares(partition, spec.alpha, random, c, classes, count) for c in range(classes)
+    ]
+    bounds = np.cumsum(np.pad(shares, ((0, 0), (1, 0))), axis=1)
+    people = identities.people
+    low, high = (bounds / bounds[:, -1:])[:, index : index + 2][labels[people.first_rows]].T
+    draws = identities.draws(f"partition {seed}".encode())[people.first_rows]
+    return np.flatnonzero(((low <= draws) & (draws < high))[people.of_row])
+
+
+def _class_shares(
+    partition: Partition,
+    alpha: float,
+    random: np.random.RandomState,
+    place: int,
+    classes: int,
+    count: int,
+) -> np.ndarray:
+    """In what proportions `count` peers get the class at `place`."""
+    if partition == "dirichlet":
+        return random.dirichlet(np.full(count, alpha))
+    if partition == "paper":
+        shares = np.full(count, (1 - FAVOURED_SHARE) / (count - 1))
+        shares[place % count] = FAVOURED_SHARE
+        return shares
+    if count >= classes:
+        return (np.arange(count) * classes // count == place).astype(float)
+    return np.eye(count)[place * count // classes]

@@ -34,18 +34,26 @@ class Examples(Protocol):
 class LocalData:
     """One peer's samples. `outputs` is the model's output width, where the source knows it.
 
-    Without `identities`, each training sample is a person of its own.
+    Without `identities`, each sample is a person of its own. The masks `unknown` mark samples
+    of a class that privacy has withheld: they count towards the sizes, and are never used.
     """
 
     train: Examples
     test: Examples | None = None
     outputs: int | None = None
     identities: Identities | None = None
+    test_identities: Identities | None = None
+    unknown: np.ndarray | None = None
+    test_unknown: np.ndarray | None = None
+
+    @property
+    def people(self) -> People:
+        return self.identities.people if self.identities else People.one_a_row(len(self.train))
 
     @property
     def linked(self) -> People:
         """The sets of training samples that no split may part."""
-        return self.identities.linked if self.identities else People.one_a_row(len(self.train))
+        return self.identities.linked if self.identities else self.people
 
 
 class Source:
@@ -55,11 +63,12 @@ class Source:
         """The keys of `data` that must be equal at all peers before they can `agree`."""
         return {}
 
-    def agree(self, gate: Gate) -> dict[str, Any]:
+    def agree(self, gate: Gate, emulated: bool = False) -> dict[str, Any]:
         """The preprocessing, as JSON data that comes out the same at every peer.
 
         It runs once a run, with all peers present. A peer that rejoins is handed the result.
-        Its keys `inputs` and `classes` are saved with the model.
+        Its keys `inputs` and `classes` are saved with the model. `emulated` says that all peers
+        see one file system.
         """
         return {}
 
@@ -77,7 +86,7 @@ class PreparedSource(Source):
     data: LocalData
     preprocessing: dict[str, Any] = field(default_factory=dict)
 
-    def agree(self, gate: Gate) -> dict[str, Any]:
+    def agree(self, gate: Gate, emulated: bool = False) -> dict[str, Any]:
         return self.preprocessing
 
     def open(self, preprocessing: dict[str, Any]) -> LocalData:

@@ -1,6 +1,8 @@
 """What all peers agree on about the data before the first step."""
 
 import math
+from collections.abc import Iterator
+from dataclasses import replace
 from fractions import Fraction
 from typing import Any
 
@@ -9,15 +11,20 @@ import torch
 from pydantic import BaseModel, ConfigDict
 from torch import Tensor
 
-from dasgd_node.data.batches import in_chunks
-from dasgd_node.data.moments import Moments
-from dasgd_node.data.source import LocalData
+from dasgd_node.data.batches import held_out_share, in_chunks
+from dasgd_node.data.datasets import MapDataset
+from dasgd_node.data.moments import Moments, noisy_scales
+from dasgd_node.data.noisy_counts import TARGETS_SHARE, NoisyCounter, noisy_class_count
+from dasgd_node.data.source import Examples, LocalData
+from dasgd_node.data.workers import Workers
 from dasgd_node.errors import InputError
+from dasgd_node.privacy.gate import PrivateGate
 from dasgd_node.topology.schema import Topology
 from dasgd_node.topology.settings import LOSSES
 
 # The samples from which a regression target's scale is estimated.
 TARGET_SAMPLES = 2048
+MAX_NUMBERED_CLASS = 1000
 BATCH_SIZES = (8, 64)
 ITERATIONS_AN_EPOCH = 32
 
@@ -36,6 +43,8 @@ class DataSummary(BaseModel):
     real: bool = False
     target_values: int = 0
     target: Moments = Moments()
+    # Only under privacy, where nothing here depends on a sample's values.
+    held_out_share: float | None = None
 
 
 class DataSpec(BaseModel):
@@ -55,6 +64,12 @@ class DataSpec(BaseModel):
     real_targets: bool = False
     # Empty for a run that began by counting and splitting rows.
     people: dict[str, int] = {}
+    # Only under privacy: the chance that each of a peer's people is held out.
+    held_out_share: dict[str, float] = {}
+
+    @property
+    def private(self) -> bool:
+        return bool(self.held_out_share)
 
     @property
     def epoch(self) -> float:
@@ -73,7 +88,7 @@ class DataSpec(BaseModel):
         return sum(passes, Fraction()) / sum(counts)
 
 
-def summarise(data: LocalData, loss: str | None, sizes_model: bool) -> DataSummary:
+def summarise(data: LocalData, loss: str | None, sizes_model: bool, private: bool) -> DataSummary:
     """Look at a peer's data. Only a built-in model needs to know the input shape and classes."""
     count = len(data.train)
     first = next(in_chunks(data.train, np.arange(1), 1))
@@ -81,23 +96,18 @@ def summarise(data: LocalData, loss: str | None, sizes_model: bool) -> DataSumma
     real = isinstance(target, Tensor) and target.is_floating_point()
     found = DataSummary(
         samples=count,
-        people=len(data.linked),
+        people=len(data.people if private else data.linked),
         shape=None,
         outputs=None,
         loss=loss or ("mse" if real else "cross_entropy"),
         real=real,
+        held_out_share=held_out_share(data) if private else None,
     )
     # A loss of the user's own, on one real number a sample, is a regression's too.
     own_regression = real and target.numel() == 1 and found.loss not in LOSSES
     if own_regression or (found.loss == "mse" and isinstance(target, Tensor)):
-        rows = np.unique(np.linspace(0, count - 1, TARGET_SAMPLES).astype(np.int64))
-        values = []
-        for batch in in_chunks(data.train, rows, 128):
-            batch.require_finite()
-            values.append(_by_output(batch.target))
-        people = len(np.unique(data.linked.of_row[rows]))
-        found.target_values = values[0].shape[1]
-        found.target = Moments.of(torch.cat(values).cpu().numpy(), people, count)
+        found.target_values = _by_output(target).shape[1]
+        found.target = Moments() if private else _target_moments(data)
     if found.loss == "bce" and (data.outputs or 0) > 2:
         raise InputError(f"training.loss: bce is for two classes, and the data has {data.outputs}")
     inputs = [*first.args, *first.kwargs.values()]
@@ -105,9 +115,80 @@ def summarise(data: LocalData, loss: str | None, sizes_model: bool) -> DataSumma
         found.shape = list(inputs[0].shape[1:])
         found.outputs = (found.loss not in ("mse", "bce") and data.outputs) or target[0].numel()
         if not data.outputs and found.loss not in ("mse", "bce") and not real:
-            batches = in_chunks(data.train, np.arange(count), 1024)
-            found.outputs = 1 + max(int(batch.target.max()) for batch in batches)
+            found.outputs = None if private else 1 + int(_largest_labels(data.train, 1024).max())
     return found
+
+
+def _target_moments(data: LocalData) -> Moments:
+    count = len(data.train)
+    rows = np.unique(np.linspace(0, count - 1, TARGET_SAMPLES).astype(np.int64))
+    values = []
+    for batch in in_chunks(data.train, rows, 128):
+        batch.require_finite()
+        values.append(_by_output(batch.target))
+    people = len(np.unique(data.linked.of_row[rows]))
+    return Moments.of(torch.cat(values).cpu().numpy(), people, count)
+
+
+def add_noisy_targets(spec: DataSpec, data: LocalData, gate: PrivateGate, values: int) -> None:
+    """Complete `spec` with what `summarise` has withheld. A regression has `values` a sample."""
+    counter = NoisyCounter(gate, np.arange(len(data.train)), data.people, sum(spec.people.values()))
+    if values:
+        targets = np.concatenate(list(_targets_by_sample(data.train, values)))
+        # Telling a quantity from classes may have taken the rest.
+        scales = noisy_scales(counter, list(np.moveaxis(targets, 2, 0)), 0.64 * TARGETS_SHARE)
+        spec.target_mean = [scale.mean for scale in scales]
+        spec.target_scale = math.sqrt(math.fsum(s.deviation * s.deviation for s in scales) / values)
+    elif spec.shape and not spec.outputs:
+        labels = _largest_labels(data.train, _unmixed_size(data.train))
+        spec.outputs = noisy_class_count(counter, labels)
+        spec.preprocessing = spec.preprocessing | {"labels_below": spec.outputs}
+
+
+def with_known_labels(data: LocalData, preprocessing: dict[str, Any]) -> LocalData:
+    """A Dataset, with the classes that were declared for it or released from it."""
+    if data.outputs is None and preprocessing.get("classes"):
+        return replace(data, outputs=len(preprocessing["classes"]))
+    if not (count := preprocessing.get("labels_below")):
+        return data
+    unknown, test_unknown = (
+        _largest_labels(part, _unmixed_size(part)) >= count if part else None
+        for part in (data.train, data.test)
+    )
+    return replace(data, outputs=count, unknown=unknown, test_unknown=test_unknown)
+
+
+def by_number(classes: list[str]) -> list[str]:
+    """Numbered classes keep their numbers, which the user's own model may rely on."""
+    if not all(name.isascii() and name.isdigit() for name in classes):
+        return classes
+    spelt = {int(name): name for name in classes}
+    if max(spelt) >= MAX_NUMBERED_CLASS:
+        return classes
+    return [spelt.get(number, str(number)) for number in range(max(spelt) + 1)]
+
+
+def _unmixed_size(examples: Examples) -> int:
+    """A batch size at which no sample affects another, as the user's own collating may let it."""
+    return 1 if isinstance(examples, MapDataset | Workers) else 1024
+
+
+def _largest_labels(examples: Examples, size: int) -> np.ndarray:
+    batches = in_chunks(examples, np.arange(len(examples)), size)
+    return (
+        torch.cat([b.target.reshape(len(b.rows), -1).amax(1) for b in batches]).long().cpu().numpy()
+    )
+
+
+def _targets_by_sample(examples: Examples, values: int) -> Iterator[np.ndarray]:
+    """Targets as (samples, places, values). Sequences and maps are read at eight places."""
+    for batch in in_chunks(examples, np.arange(len(examples)), _unmixed_size(examples)):
+        batch.require_finite()
+        if _by_output(batch.target).shape[1] != values:
+            raise InputError("under privacy, all targets must have the same number of values")
+        target = batch.target.reshape(len(batch.rows), -1, values)
+        places = np.linspace(0, target.shape[1] - 1, 8 if batch.target.ndim > 2 else 1)
+        yield target[:, places.astype(np.int64)].double().cpu().numpy()
 
 
 def _by_output(target: Tensor) -> Tensor:
@@ -145,6 +226,11 @@ def agreed_spec(
         target_mean=target.mean,
         target_scale=math.sqrt(np.mean(target.variance or 0)) or 1.0,
         real_targets=first.real,
+        held_out_share={
+            peer: summary.held_out_share
+            for peer, summary in peers.items()
+            if summary.held_out_share is not None
+        },
         people={peer: summary.people for peer, summary in peers.items()},
     )
 

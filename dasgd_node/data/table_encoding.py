@@ -1,26 +1,38 @@
 """One meaning for every column, and the rows as model inputs."""
 
-from collections.abc import Mapping
+import math
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, TypeVar
 
 import numpy as np
 import torch
 from pydantic import BaseModel, ConfigDict
 from torch import Tensor
 
-from dasgd_node.data.columns import ColumnReader, ColumnSummary
+from dasgd_node.data.columns import MAX_CATEGORIES, ColumnKind, ColumnReader, ColumnSummary
 from dasgd_node.data.csv_file import column_key
-from dasgd_node.data.moments import FEWEST_PEOPLE, Moments
+from dasgd_node.data.moments import FEWEST_PEOPLE, LIMIT, Moments, noisy_scales
+from dasgd_node.data.noisy_counts import INPUTS_SHARE, MAX_VALUES, NoisyCounter
 from dasgd_node.data.people import NARROW
 from dasgd_node.data.words import vocabulary
 from dasgd_node.errors import InputError
+from dasgd_node.privacy.gate import Fact
 
+Column = TypeVar("Column", bound=ColumnKind)
+
+BUCKETS = 1024
+# The inputs that the words of all other buckets share: few, unless many people have such words.
+SPARE_INPUTS = (4, 16)
 _HOLDS = {"number": "numbers", "date": "dates", "category": "words", "identifier": "words"}
 
 
 class Feature(BaseModel):
-    """A standardised value or one input a category, then one more if values may be missing."""
+    """A standardised value or one input a category, then one more if values may be missing.
+
+    Under privacy a value is clipped at `limit`, and words are hashed: each of `buckets` has an
+    input, and all other words share `spare` more.
+    """
 
     model_config = ConfigDict(allow_inf_nan=False)
 
@@ -30,10 +42,18 @@ class Feature(BaseModel):
     deviation: float = 1
     categories: list[str] = []
     flags_missing: bool = False
+    limit: float | None = None
+    buckets: list[int] = []
+    spare: int = 0
 
     @property
     def width(self) -> int:
-        return (len(self.categories) or 1) + self.flags_missing
+        return (len(self.categories) + len(self.buckets) + self.spare or 1) + self.flags_missing
+
+    def slots_of(self, buckets: np.ndarray) -> np.ndarray:
+        slots = len(self.buckets) + np.arange(BUCKETS) % self.spare
+        slots[self.buckets] = np.arange(len(self.buckets))
+        return slots[buckets]
 
 
 @dataclass(frozen=True)
@@ -74,7 +94,10 @@ class TableEncoding(BaseModel):
         start = 0
         for place, feature in enumerate(self.columns):
             cells = reader.table.column(feature.name)
-            if feature.kind == "category":
+            if feature.spare:
+                gaps, value = np.zeros(1, bool), np.ones(1)
+                slot = feature.slots_of(_buckets(reader, feature, self.match_case)[rows])
+            elif feature.kind == "category":
                 words, missing = reader.words(cells)
                 gaps = missing[words.codes[rows]]
                 codes = words.places_in(feature.categories, self.match_case)[rows]
@@ -83,6 +106,8 @@ class TableEncoding(BaseModel):
                 read = reader.quantities(cells, feature.kind)[rows]
                 gaps = np.isnan(read)
                 slot, value = np.zeros(1, int), (read - feature.mean) / feature.deviation
+                if feature.limit:
+                    value = value.clip(-feature.limit, feature.limit)
             slots[:, place] = start + np.where(gaps, feature.width - 1, slot)
             values[:, place] = np.where(gaps, feature.flags_missing, value)
             start += feature.width
@@ -90,13 +115,19 @@ class TableEncoding(BaseModel):
 
 
 def agree_on_columns(
-    peers: Mapping[str, Mapping[str, ColumnSummary]], match_case: bool | None
+    peers: Mapping[str, Mapping[str, Column]],
+    fit: Callable[[Feature, list[Column]], Feature | str],
 ) -> tuple[list[Feature], list[str]]:
-    """The features in alphabetical order, and each column that is left out with the reason."""
+    """The features in alphabetical order, and each column that is left out with the reason.
+
+    `fit` completes a feature from what its holders told, or says why it is left out.
+    """
     features, left_out = [], []
     for key in sorted({key for summaries in peers.values() for key in summaries}):
         holders = {peer: summaries[key] for peer, summaries in peers.items() if key in summaries}
-        name, found = next(iter(holders.values())).name, _combine(holders, match_case)
+        name, found = next(iter(holders.values())).name, _feature(holders)
+        if isinstance(found, Feature):
+            found = fit(found, list(holders.values()))
         if isinstance(found, Feature) and len(holders) < len(peers):
             lacking = ", ".join(peer for peer in peers if peer not in holders)
             if 2 * len(holders) >= len(peers):
@@ -114,11 +145,10 @@ def agree_on_columns(
     return features, left_out
 
 
-def _combine(holders: Mapping[str, ColumnSummary], match_case: bool | None) -> Feature | str:
-    """A column's feature, or why it has none."""
-    summaries = list(holders.values())
-    name, gaps = summaries[0].name, any(summary.gaps for summary in summaries)
-    kinds = {summary.kind for summary in summaries} - {"empty"}
+def _feature(holders: Mapping[str, ColumnKind]) -> Feature | str:
+    """A column's feature by name and kind alone, or why it has none."""
+    name = next(iter(holders.values())).name
+    kinds = {column.kind for column in holders.values()} - {"empty"}
     if "person" in kinds:
         return "it identifies people"
     holds = {_HOLDS[r.kind]: peer for peer, r in holders.items() if r.kind != "empty"}
@@ -132,16 +162,52 @@ def _combine(holders: Mapping[str, ColumnSummary], match_case: bool | None) -> F
         return "empty"
     if "identifier" in kinds:
         return "an identifier or free text"
-    if "category" in kinds:
-        if words := vocabulary((word for r in summaries for word in r.categories), match_case):
-            return Feature(name=name, kind="category", categories=words, flags_missing=gaps)
-        return "too few people share its values"
+    return Feature.model_validate({"name": name, "kind": kinds.pop()})
+
+
+def fit_exactly(
+    feature: Feature, summaries: Sequence[ColumnSummary], match_case: bool | None
+) -> Feature | str:
+    """A feature with its categories or scale, or why it has none."""
+    feature.flags_missing = any(summary.gaps for summary in summaries)
+    if feature.kind == "category":
+        feature.categories = vocabulary((w for s in summaries for w in s.categories), match_case)
+        return feature if feature.categories else "too few people share its values"
     if not (moments := Moments.pooled(summary.moments for summary in summaries)).count:
         return f"no peer has values of {FEWEST_PEOPLE} people"
-    return Feature(
-        name=name,
-        kind="date" if "date" in kinds else "number",
-        mean=moments.mean[0],
-        deviation=moments.deviation[0],
-        flags_missing=gaps,
-    )
+    feature.mean, feature.deviation = moments.mean[0], moments.deviation[0]
+    return feature
+
+
+def fit_privately(
+    features: Sequence[Feature],
+    reader: ColumnReader,
+    counter: NoisyCounter,
+    match_case: bool | None,
+) -> None:
+    """Give all features their scales and buckets from noisy counts. No word is released."""
+    worded = [feature for feature in features if feature.kind == "category"]
+    numeric = [feature for feature in features if feature.kind != "category"]
+    # A scale is harder to find and to do without than a bucket.
+    each = INPUTS_SHARE / (len(worded) + 4 * len(numeric))
+    if numeric:
+        columns = [reader.quantities(reader.table.column(f.name), f.kind) for f in numeric]
+        scales = noisy_scales(counter, columns, 4 * each * len(numeric))
+        for feature, scale in zip(numeric, scales, strict=True):
+            feature.mean, feature.deviation = scale.mean, scale.deviation
+            feature.flags_missing, feature.limit = scale.gaps > 0, LIMIT
+    for start in range(0, len(worded), MAX_VALUES // BUCKETS):
+        some = worded[start : start + MAX_VALUES // BUCKETS]
+        counts = [counter.histogram(_buckets(reader, f, match_case), BUCKETS) for f in some]
+        found, noise, _ = counter.release(Fact.CATEGORIES, counts, 0.004, each * len(some) / 4)
+        for feature, fractions in zip(some, found, strict=True):
+            # A bucket that only noise has lifted costs no more than an input that stays 0.
+            common = np.flatnonzero(fractions > 3.3 * noise)[:MAX_CATEGORIES]
+            feature.buckets = common.tolist()
+            feature.spare = SPARE_INPUTS[math.fsum(fractions[common]) < 0.9]
+
+
+def _buckets(reader: ColumnReader, feature: Feature, match_case: bool | None) -> np.ndarray:
+    """Each row's bucket. Missing values count as one more word."""
+    words = reader.words_or_blank(reader.table.column(feature.name))
+    return words.buckets(BUCKETS, match_case)

@@ -4,19 +4,27 @@ import hashlib
 import logging
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pyarrow.compute as pc
 from torch import Tensor
 
-from dasgd_node.data.columns import INPUT_KINDS, ColumnReader, ColumnSummary, Kind
+from dasgd_node.data.columns import INPUT_KINDS, ColumnKind, ColumnReader, ColumnSummary, Kind
 from dasgd_node.data.csv_file import Cells, column_key, mask, parse_table, read_bytes
 from dasgd_node.data.files import FileSource
+from dasgd_node.data.noisy_counts import NoisyCounter
 from dasgd_node.data.people import Identities
 from dasgd_node.data.quantities import looks_numeric
 from dasgd_node.data.source import Examples
-from dasgd_node.data.table_encoding import TableEncoding, agree_on_columns
+from dasgd_node.data.table_encoding import (
+    Feature,
+    TableEncoding,
+    agree_on_columns,
+    fit_exactly,
+    fit_privately,
+)
 from dasgd_node.data.targets import Target
 from dasgd_node.errors import InputError
 from dasgd_node.privacy.gate import Fact, Gate
@@ -45,18 +53,10 @@ class CsvSource(FileSource[CsvContent, TableEncoding]):
         self._group = self.spec.group_name
         self.read_both(self._read)
 
-    def agree_on_inputs(self, gate: Gate) -> TableEncoding:
+    def agree_on_inputs(self, gate: Gate, counter: NoisyCounter | None) -> TableEncoding:
         spec = self.spec
         self._check_listed_columns(gate)
-        reader, people = self.train.reader, self.train.identities.linked
-        own = {
-            key: reader.summary(
-                reader.table.columns[key], kind, people, key in self._categorical, spec.match_case
-            )
-            for key, kind in self._kinds.items()
-        }
-        summaries = gate.share(Fact.COLUMNS, own, dict[str, ColumnSummary])
-        features, left_out = agree_on_columns(summaries, spec.match_case)
+        features, left_out = self._noisy_features(counter) if counter else self._features(gate)
         if left_out:
             mend = "data.categorical takes a column in, and data.ignore silences this"
             self.log(f"columns left out: {', '.join(left_out):.1000}; {mend}", logging.WARNING)
@@ -68,6 +68,23 @@ class CsvSource(FileSource[CsvContent, TableEncoding]):
         self, content: CsvContent, rows: np.ndarray, targets: Tensor, encoding: TableEncoding
     ) -> Examples:
         return encoding.rows(content.reader, rows, targets)
+
+    def _features(self, gate: Gate) -> tuple[list[Feature], list[str]]:
+        reader, people, case = self.train.reader, self.train.identities.linked, self.spec.match_case
+        own = {
+            k: reader.summary(reader.table.columns[k], kind, people, k in self._categorical, case)
+            for k, kind in self._kinds.items()
+        }
+        summaries = gate.share(Fact.COLUMNS, own, dict[str, ColumnSummary])
+        return agree_on_columns(summaries, partial(fit_exactly, match_case=case))
+
+    def _noisy_features(self, counter: NoisyCounter) -> tuple[list[Feature], list[str]]:
+        columns = self.train.reader.table.columns
+        own = {k: ColumnKind(name=columns[k].name, kind=kind) for k, kind in self._kinds.items()}
+        kinds = counter.gate.share(Fact.COLUMNS, own, dict[str, ColumnKind])
+        features, left_out = agree_on_columns(kinds, lambda feature, _: feature)
+        fit_privately(features, self.train.reader, counter, self.spec.match_case)
+        return features, left_out
 
     def _check_listed_columns(self, gate: Gate) -> None:
         """A misspelt name under `ignore` would let the column in. Another peer may hold it."""

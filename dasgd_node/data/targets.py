@@ -1,5 +1,9 @@
 """What is to be predicted: whether it is a class or a quantity, and which classes there are."""
 
+import logging
+import math
+import string
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -10,16 +14,37 @@ import torch
 from pydantic import BaseModel
 from torch import Tensor
 
+from dasgd_node.data.noisy_counts import (
+    LABEL_NOISE,
+    MAX_CLASSES,
+    MAX_VALUES,
+    TARGETS_SHARE,
+    NoisyCounter,
+    label_thresholds,
+    too_few_classes,
+)
 from dasgd_node.data.people import People, array_keys
-from dasgd_node.data.words import Categorical, vocabulary
+from dasgd_node.data.spec import MAX_NUMBERED_CLASS
+from dasgd_node.data.words import Categorical, vocabulary, word_key
 from dasgd_node.errors import InputError
 from dasgd_node.privacy.gate import Fact, Gate
 from dasgd_node.topology.data import TaskKind
 
-MAX_CLASSES = 25_000
 # Whole numbers with more different values than this are taken for a quantity.
 FEW_VALUES = 20
 QUANTILES = 10
+# Under privacy, usual labels are counted by name, and all others by their hash.
+_USUAL_WORDS = ("yes", "no", "true", "false", "positive", "negative", *string.ascii_lowercase)
+_USUAL = [
+    *map(str, range(MAX_NUMBERED_CLASS)),
+    "-1",
+    *sorted({form(word) for word in _USUAL_WORDS for form in (str.lower, str.title, str.upper)}),
+]
+_FRACTIONS = len(_USUAL)
+LABEL_BUCKETS = 4096
+# The bytes of a name that can be spelt out, with the zero that ends it.
+NAME_BYTES = 40
+log = logging.getLogger("dasgd")
 
 
 @dataclass(frozen=True)
@@ -45,15 +70,12 @@ class Target:
         return [self.labels.keys(True)] if self.numbers is None else array_keys(self.numbers)
 
     def encoded(self, classes: Sequence[str] | None, match_case: bool | None) -> Tensor:
+        """Numbers for a regression. Else places in `classes`, and -1 for any other label."""
         if classes is None:
             if self.numbers is None:
                 raise InputError(f"{self.where} holds words, but the run predicts a number")
             return torch.tensor(self.numbers, dtype=torch.float64)
-        places = self.labels.places_in(classes, match_case)
-        if (places < 0).any():
-            label = self.labels.spellings[self.labels.codes[places.argmin()]]
-            raise InputError(f"{self.where} has the class '{label}', which the run began without")
-        return torch.from_numpy(places)
+        return torch.from_numpy(self.labels.places_in(classes, match_case))
 
 
 class TargetKind(BaseModel):
@@ -83,13 +105,7 @@ def agree_on_classes(
 ) -> list[str] | None:
     """The network's classes, or None for regression. The first of `targets` is trained on."""
     kinds = gate.share(Fact.TARGETS, _kind(*targets[0]), TargetKind)
-    worded = [peer for peer, kind in kinds.items() if kind.words]
-    if task is None and 0 < len(worded) < len(kinds):
-        other = next(peer for peer in kinds if peer not in worded)
-        raise InputError(
-            f"the target holds words at {worded[0]} and numbers at {other}; spell it alike, "
-            "or set `task: classification` if these are different classes"
-        )
+    _require_alike({peer: kind.words for peer, kind in kinds.items()}, task)
     if (task or _likely_task(list(kinds.values()))) == "regression":
         return None
     own = [label for pair in targets for label in _labels(*pair, match_case, task)]
@@ -98,6 +114,15 @@ def agree_on_classes(
     if len(classes) < 2:
         raise InputError(f"all peers together have one class, '{classes[0]}'; two are needed")
     return classes
+
+
+def _require_alike(worded: dict[str, bool], task: TaskKind | None) -> None:
+    peers = {words: peer for peer, words in reversed(worded.items())}
+    if task is None and len(peers) > 1:
+        raise InputError(
+            f"the target holds words at {peers[True]} and numbers at {peers[False]}; spell it "
+            "alike, or set `task: classification` if these are different classes"
+        )
 
 
 def _kind(target: Target, people: People) -> TargetKind:
@@ -137,3 +162,112 @@ def _labels(
             "set `task: classification`"
         )
     return sorted(target.labels.merged(match_case, target.where).spellings)
+
+
+def noisy_classes(
+    counter: NoisyCounter, target: Target, task: TaskKind | None, match_case: bool | None
+) -> list[str] | None:
+    """The classes that enough people have to be released, or None for regression."""
+    own = target.numbers is None, target.codes, target.text is None
+    kinds = counter.gate.share(Fact.COLUMNS, own, tuple[bool, bool, bool])
+    _require_alike({peer: kind[0] for peer, kind in kinds.items()}, task)
+    words, codes, vectors = np.array(list(kinds.values())).T
+    if task == "regression" or (task is None and vectors.any()):
+        return None
+    in_doubt = task is None and not words.any()
+    slots = _label_slots(target, in_doubt, match_case)
+    counts = counter.histogram(slots, _FRACTIONS + 1 + LABEL_BUCKETS)
+    (fractions,), noise, _ = counter.release(
+        Fact.CLASSES, [counts], LABEL_NOISE, 0.36 * TARGETS_SHARE
+    )
+    thresholds = np.full(len(fractions), 4.5)
+    thresholds[:MAX_NUMBERED_CLASS] = label_thresholds(MAX_NUMBERED_CLASS)
+    thresholds[MAX_NUMBERED_CLASS:_FRACTIONS] = 4
+    found = np.flatnonzero(fractions > thresholds * noise)
+    if in_doubt and _is_quantity(fractions, found, noise, bool(codes.all())):
+        return None
+    names = [_USUAL[slot] for slot in found if slot < _FRACTIONS]
+    hashed = found[found > _FRACTIONS]
+    # Noise alone lifts a bucket now and then, which is not worth spelling out.
+    if len(hashed) and math.fsum(fractions[found[found < _FRACTIONS]]) < 1 - noise:
+        hashed = hashed[np.argsort(-fractions[hashed], kind="stable")]
+        names += _released_names(counter, target.labels, slots, hashed.tolist(), match_case)
+    if len(classes := vocabulary(names, match_case)) < 2:
+        raise too_few_classes(" or set `task: regression`," if in_doubt else "")
+    return classes
+
+
+def _label_slots(target: Target, in_doubt: bool, match_case: bool | None) -> np.ndarray:
+    """Where each row is counted: under a usual label, as a fraction, or in a bucket."""
+    whole = np.ones(len(target), bool)
+    if in_doubt and target.numbers is not None:
+        whole = target.numbers % 1 == 0
+    slots = np.full(len(target), _FRACTIONS)
+    labels = target.labels if whole.all() else Categorical.of(pa.array(target.text).filter(whole))
+    slots[whole] = _slots_of(labels, match_case)
+    return slots
+
+
+def _slots_of(labels: Categorical, match_case: bool | None) -> np.ndarray:
+    places = {label: place for place, label in enumerate(_USUAL)}
+    usual = np.array([places.get(word_key(word, True), -1) for word in labels.spellings], np.int64)
+    hashed = _FRACTIONS + 1 + labels.buckets(LABEL_BUCKETS, match_case)
+    return np.where(usual[labels.codes] >= 0, usual[labels.codes], hashed)
+
+
+def _is_quantity(fractions: np.ndarray, found: np.ndarray, noise: float, codes: bool) -> bool:
+    """Numbers are classes if nearly all people have one of a few whole ones."""
+    if fractions[_FRACTIONS] > 4 * noise:
+        return True
+    covered = math.fsum(fractions[found])
+    if covered > max(0.5, 0.85 - 2 * noise * math.sqrt(len(found))):
+        return len(found) > FEW_VALUES and not codes
+    if codes or noise > 0.08:
+        raise too_few_classes(" or set `task: regression`,")
+    return True
+
+
+def _released_names(
+    counter: NoisyCounter,
+    labels: Categorical,
+    slots: np.ndarray,
+    wanted: list[int],
+    match_case: bool | None,
+) -> list[str]:
+    """The labels in the slots `wanted`: spelt out by all sites, or else named by one."""
+
+    def by_slot(names: list[str], among: list[int]) -> dict[int, str]:
+        hashed = _slots_of(Categorical(names, np.arange(len(names))), match_case).tolist()
+        return {slot: name for slot, name in zip(hashed, names, strict=True) if slot in among}
+
+    # A name that noise has garbled hashes to another slot.
+    spelt = _spelt_out(counter, labels, slots, wanted[: MAX_VALUES // (256 * NAME_BYTES)])
+    names = by_slot(spelt, wanted)
+    if lacking := [slot for slot in wanted if slot not in names]:
+        firsts = counter.rows[counter.people.first_rows]
+        codes = labels.codes[firsts[np.isin(slots[firsts], lacking)]]
+        counts = Counter(labels.spellings[code] for code in codes.tolist())
+        share = counter.share_for(LABEL_NOISE / 10, 0.28 * TARGETS_SHARE)
+        names |= by_slot(sorted(counter.gate.frequent(Fact.CLASSES, counts, share)), lacking)
+    if unnamed := len(wanted) - len(names):
+        log.warning("%d classes could not be named under privacy; see data.classes", unnamed)
+    return list(names.values())
+
+
+def _spelt_out(
+    counter: NoisyCounter, labels: Categorical, slots: np.ndarray, wanted: list[int]
+) -> list[str]:
+    """Each person votes on every byte of their label, with votes of length 1 in all."""
+    votes = np.zeros((len(wanted), NAME_BYTES, 256))
+    holders = counter.histogram(labels.codes, len(labels.spellings))
+    slot_of = np.zeros(len(holders), np.int64)
+    slot_of[labels.codes] = slots
+    for code in np.flatnonzero(np.isin(slot_of, wanted)):
+        if len(name := list(labels.spellings[code].encode() + b"\0")) <= NAME_BYTES:
+            ballot = votes[wanted.index(slot_of[code])]
+            ballot[np.arange(len(name)), name] += holders[code] / math.sqrt(len(name))
+    release = counter.release(Fact.CLASSES, [votes], LABEL_NOISE / 5, 0.36 * TARGETS_SHARE)
+    # Close votes go to the bytes that names usually consist of.
+    usual = np.isin(np.arange(256), list(f"\0 -_{string.ascii_lowercase}".encode()))
+    winners = (release.fractions[0] + 0.7 * release.noise * usual).argmax(2).astype(np.uint8)
+    return [name.tobytes().split(b"\0")[0].decode(errors="replace") for name in winners]

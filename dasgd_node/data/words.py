@@ -64,6 +64,10 @@ class Categorical:
         words = [word_key(word, match_case) for word in self.spellings]
         return text_keys(pa.array(words, pa.large_string()))[self.codes]
 
+    def buckets(self, count: int, match_case: bool | None) -> np.ndarray:
+        """Each row's word, hashed to a number below `count`."""
+        return (self.keys(match_case) % np.uint64(count)).astype(np.int64)
+
     def merged(self, match_case: bool | None, where: str) -> "Categorical":
         """With each word under its commonest spelling."""
         rows = np.bincount(self.codes, minlength=len(self.spellings))

@@ -1,20 +1,30 @@
 """One peer's model and data, from the topology's words to a Learner."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
 from pydantic import PositiveInt
 from torch import nn
 
-from dasgd_node.data.batches import Samples, held_out_rows
-from dasgd_node.data.card import CARD, CODE, Card
+from dasgd_node.data.batches import Samples, held_out_rows, secretly_held_out_rows
+from dasgd_node.data.card import CARD, CODE, Card, format_for
 from dasgd_node.data.catalogue import read_source
 from dasgd_node.data.factories import sources_of
+from dasgd_node.data.noisy_counts import as_private
 from dasgd_node.data.people import People
 from dasgd_node.data.seeds import derive
 from dasgd_node.data.source import LocalData, Source
-from dasgd_node.data.spec import DataSpec, DataSummary, agreed_spec, summarise
+from dasgd_node.data.spec import (
+    DataSpec,
+    DataSummary,
+    add_noisy_targets,
+    agreed_spec,
+    by_number,
+    summarise,
+    with_known_labels,
+)
 from dasgd_node.errors import InputError
 from dasgd_node.models.blueprint import Blueprint
 from dasgd_node.models.devices import pick_device
@@ -37,10 +47,24 @@ class Given:
 
 
 class Task:
-    """Does at once all that needs no other peer, so that bad input fails before any waiting."""
+    """Does at once all that needs no other peer, so that bad input fails before any waiting.
 
-    def __init__(self, topology: Topology, peer_id: str, given: Given, local_index: int) -> None:
+    Under privacy, `secret` decides who is held out. It must stay on this device, and be the same
+    when the run resumes. `emulated` says that all peers run on this machine.
+    """
+
+    def __init__(
+        self,
+        topology: Topology,
+        peer_id: str,
+        given: Given,
+        local_index: int,
+        secret: bytes | None = None,
+        emulated: bool = False,
+    ) -> None:
         self._topology, self._peer_id, self._given = topology, peer_id, given
+        self._secret, self._emulated = secret, emulated
+        self._data = topology.data_of(topology.peer(peer_id))
         dtype = getattr(torch, topology.training.dtype)
         self.device = pick_device(topology.peer(peer_id).device, dtype, local_index)
         self._source = given.source or read_source(topology, peer_id)
@@ -56,20 +80,28 @@ class Task:
 
     def negotiate(self, gate: Gate) -> DataSpec:
         """Agree with all peers on what the data means."""
-        own = self._source.shared_settings()
+        private = as_private(gate)
+        if private and self._data.limit and (self._given.source or not self._data.is_public):
+            raise InputError(
+                "data.limit cannot be private, as whether a row is used would depend on other "
+                "people's rows; drop the key, and shorten the data itself if need be"
+            )
+        own = self._source.shared_settings() | {"classes": str(self._data.classes)}
         for peer, theirs in gate.share(Fact.SETTINGS, own, dict[str, str]).items():
             if key := next((key for key in own | theirs if own.get(key) != theirs.get(key)), None):
                 raise InputError(
                     f"data.{key} must be the same everywhere, but is {own.get(key, 'another')} "
                     f"at {self._peer_id} and {theirs.get(key, 'another')} at {peer}"
                 )
-        preprocessing = self._source.agree(gate)
+        preprocessing = self._preprocessing(gate)
         loss = "given" if self._given.loss else self._topology.training.loss
-        shared = summarise(self._open(preprocessing), loss, sizes_model=self._model is None)
-        spec = agreed_spec(
-            self._topology, preprocessing, gate.share(Fact.SIZES, shared, DataSummary)
-        )
-        if self._topology.training.batch_size == "auto":
+        data = self._open(preprocessing)
+        summary = summarise(data, loss, sizes_model=self._model is None, private=bool(private))
+        summaries = gate.share(Fact.SIZES, summary, DataSummary)
+        spec = agreed_spec(self._topology, preprocessing, summaries)
+        if private:
+            add_noisy_targets(spec, data, private, summary.target_values)
+        elif self._topology.training.batch_size == "auto":
             # Only the model shows whether it is heavy enough to want a smaller one.
             wanted = self.learner(spec).samples.batch_size
             spec.batch_size = min(
@@ -88,6 +120,7 @@ class Task:
         """The files, by path in the run folder, that predictions need beside the weights."""
         classes = spec.preprocessing.get("classes")
         card = Card(
+            format=format_for(spec.preprocessing.get("inputs")),
             name=self._topology.model.name if self._given.model is None else GIVEN,
             factory=self._factory,
             shape=spec.shape,
@@ -101,6 +134,24 @@ class Task:
         code = {f"{CODE}/{name}": source for name, source in self._code.items()}
         return code | {CARD: card.model_dump_json(indent=2).encode() + b"\n"}
 
+    def _preprocessing(self, gate: Gate) -> dict[str, Any]:
+        preprocessing = self._source.agree(gate, self._emulated)
+        if self._data.classes and "classes" not in preprocessing:
+            return preprocessing | {"classes": by_number(self._data.classes)}
+        return preprocessing
+
+    def _held_out(self, spec: DataSpec, data: LocalData, seed: int) -> np.ndarray:
+        if spec.private:
+            if self._secret is None:
+                raise ValueError("a private run's task needs a secret")
+            return secretly_held_out_rows(data, spec.held_out_share[self._peer_id], self._secret)
+        auto = self._topology.algorithm.name == "auto"
+        if spec.batch_size is None or not (auto or self._topology.settles):
+            return np.zeros(len(data.train), bool)
+        return held_out_rows(
+            data.linked if spec.people else People.one_a_row(len(data.train)), seed
+        )
+
     def _new_learner(self, spec: DataSpec) -> Learner:
         topology, training = self._topology, self._topology.training
         model = self._model
@@ -109,11 +160,8 @@ class Task:
         seed = derive(training.seed, topology.ids.index(self._peer_id))
         noisy = spec.batch_size is not None
         auto = topology.algorithm.name == "auto"
-        holds_out = noisy and (auto or topology.settles)
         data = self._open(spec.preprocessing)
-        people = data.linked if spec.people else People.one_a_row(len(data.train))
-        held = held_out_rows(people, seed) if holds_out else np.zeros(len(data.train), bool)
-        samples = Samples(data, spec.batch_size, held, seed)
+        samples = Samples(data, spec.batch_size, self._held_out(spec, data, seed), seed)
         loss, metric = self._given.loss or spec.loss, self._given.metric or training.metric
         scores = measures(loss, metric, topology.folder)
         plain = not (auto and noisy)
@@ -121,7 +169,8 @@ class Task:
 
     def _open(self, preprocessing: dict[str, object]) -> LocalData:
         if self._opened is None or self._opened[0] != preprocessing:
-            self._opened = preprocessing, self._source.open(preprocessing)
+            data = with_known_labels(self._source.open(preprocessing), preprocessing)
+            self._opened = preprocessing, data
         if not len(self._opened[1].train):
             raise InputError("its data has no samples; give it some, or take it out of the peers")
         return self._opened[1]

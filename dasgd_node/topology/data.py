@@ -33,6 +33,7 @@ _READERS = {
     **dict.fromkeys(("target", "task", "group"), ("csv", "npz")),
     **dict.fromkeys(("test", "match_case"), FILE_KINDS),
     **dict.fromkeys(("image_size", "channels"), ("image-folder",)),
+    "classes": (*FILE_KINDS, "factory", GIVEN),
     "augment": ("image-folder", "npz", *_IMAGE_SETS),
     "workers": ("image-folder", "factory", GIVEN),
 }
@@ -49,6 +50,7 @@ class DataOptions(Section):
     test: str | None = Field(None, description="A file or folder like `path`, only for scoring.")
     target: str | None = Field(None, description="The column or array to predict.")
     task: Annotated[TaskKind, AnyCase] | None = Field(None, description="Default: from the target.")
+    classes: Words | None = Field(None, description="The classes. Default: from the data.")
     group: str | None = Field(
         None, description="The column or array that identifies a person, or `none`."
     )
@@ -79,6 +81,13 @@ class DataOptions(Section):
     def _switch(cls, given: Any) -> Any:
         return {"true": "standard", "false": "none"}.get(str(given).lower(), given)
 
+    @field_validator("classes", mode="before", json_schema_input_type=str | list[str | int])
+    @classmethod
+    def _no_switches(cls, given: Any) -> Any:
+        if isinstance(given, list) and any(isinstance(name, bool) for name in given):
+            raise ValueError('put quotes around words such as "yes" and "true"')
+        return given
+
     @field_validator("channels")
     @classmethod
     def _grey_or_colour(cls, given: int) -> int:
@@ -100,6 +109,10 @@ class Data(DataOptions):
                 raise ValueError(f"`{key}` is for {', '.join(readers)} data, not {kind}; drop it")
         if kind == "csv" and not self.target:
             raise ValueError("csv data needs `target`, the column to predict")
+        if self.classes is not None and self.task == "regression":
+            raise ValueError("a regression has no `classes`; drop one of the two keys")
+        if self.classes is not None and not 2 <= len(set(self.classes)) == len(self.classes):
+            raise ValueError("`classes` must name two or more classes, each once")
         if self.group and self.group.lower() == (self.target or "").lower():
             raise ValueError("`group` identifies a person, so it cannot be the `target`")
         return self

@@ -4,7 +4,7 @@ import csv
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from types import SimpleNamespace
+from functools import partial
 
 import numpy as np
 from PIL import Image
@@ -12,8 +12,12 @@ from pydantic import TypeAdapter
 
 from dasgd_node.data.spec import DataSpec
 from dasgd_node.objective.task import Given, Task
+from dasgd_node.privacy.gate import Fact
 from dasgd_node.topology.reading import parse_topology
 from tests.harness import ring
+
+# The noise of a release that takes the whole budget, at epsilon 3.
+SIGMA = 1.39
 
 
 def write_csv(path, rows, columns=None):
@@ -62,6 +66,7 @@ class Agreed:
     # Every note that any peer sent, as JSON.
     sent: str
     tasks: list
+    members: "Members"
 
     @property
     def columns(self):
@@ -82,25 +87,76 @@ class Agreed:
         return examples.take(np.arange(len(examples)), False)
 
 
-def agreed(document, folder):
+class Members:
+    """What the peers' gates have in common. Given `sigma`, they are private."""
+
+    def __init__(self, ids, sigma=None, seed=0):
+        self.ids, self.sigma = ids, sigma
+        self.barrier, self.board = threading.Barrier(len(ids)), {}
+        self.randoms = {peer: np.random.default_rng([seed, n]) for n, peer in enumerate(ids)}
+        self.sent = []
+        # Each noisy sum before and after its noise, and the share of each release.
+        self.sums = []
+        self.answers = []
+        self.shares = []
+
+    def gather(self, peer, value):
+        self.board[peer] = value
+        self.barrier.wait()
+        values = {other: self.board[other] for other in self.ids}
+        self.barrier.wait()
+        return values
+
+
+class ThreadGate:
+    """One member's gate, with real Gaussian noise from a seeded generator."""
+
+    def __init__(self, members, peer):
+        self._members, self._peer = members, peer
+        self._random, self._first = members.randoms[peer], peer == members.ids[0]
+        self.private = members.sigma is not None
+
+    def share(self, fact, value, kind):
+        assert not self.private or fact in (Fact.SETTINGS, Fact.SIZES, Fact.COLUMNS)
+        note = (notes := TypeAdapter(kind)).dump_json(value)
+        self._members.sent.append(note.decode())
+        gathered = self._members.gather(self._peer, note)
+        return {peer: notes.validate_json(note) for peer, note in gathered.items()}
+
+    def noise(self, share):
+        return self._members.sigma / share**0.5
+
+    def noisy_sum(self, fact, values, share):
+        assert values.ndim == 1 and len(values) <= 1_000_000 and np.isfinite(values).all()
+        noise = self._random.normal(0, self.noise(share), len(values)) * self._first
+        parts = list(self._members.gather(self._peer, (values, noise)).values())
+        answer = sum(values + noise for values, noise in parts)
+        if self._first:
+            self._members.answers.append(answer)
+            self._members.shares.append(share)
+            self._members.sums.append(sum(values for values, _ in parts))
+        return answer
+
+    def frequent(self, fact, counts, share):
+        noise = self.noise(share)
+        own = [w for w, n in counts.items() if n + self._random.normal(0, noise) > 1 + 5 * noise]
+        self._members.sent.append(" ".join(own))
+        self._members.shares.extend([share] * self._first)
+        return sorted(set().union(*self._members.gather(self._peer, own).values()))
+
+
+def agreed(document, folder, members=None, given=None, **options):
     """Negotiate as nodes do, and open every peer's data."""
     topology = parse_topology(document, folder)
-    tasks = [Task(topology, peer, Given(), 0) for peer in topology.ids]
-    barrier, board, sent = threading.Barrier(len(tasks)), {}, []
+    members = members(topology.ids) if members else Members(topology.ids)
+    given = given or [Given()] * len(topology.ids)
+    tasks = [Task(topology, p, g, 0, **options) for p, g in zip(topology.ids, given, strict=True)]
 
     def negotiate(peer, task):
-        def share(fact, value, kind):
-            board[peer] = (notes := TypeAdapter(kind)).dump_json(value)
-            sent.append(board[peer].decode())
-            barrier.wait()
-            told = {other: notes.validate_json(board[other]) for other in topology.ids}
-            barrier.wait()
-            return told
-
         try:
-            return task.negotiate(SimpleNamespace(share=share))
+            return task.negotiate(ThreadGate(members, peer))
         except Exception:
-            barrier.abort()
+            members.barrier.abort()
             raise
 
     with ThreadPoolExecutor(len(tasks)) as pool:
@@ -110,4 +166,11 @@ def agreed(document, folder):
             raise error
     spec = futures[0].result()
     assert all(future.result() == spec for future in futures)
-    return Agreed(spec, [task._open(spec.preprocessing) for task in tasks], "\n".join(sent), tasks)
+    data = [task._open(spec.preprocessing) for task in tasks]
+    return Agreed(spec, data, "\n".join(members.sent), tasks, members)
+
+
+def privately(document, folder, sigma=SIGMA, seed=0, secret=b"secret", **options):
+    return agreed(
+        document, folder, partial(Members, sigma=sigma, seed=seed), secret=secret, **options
+    )
