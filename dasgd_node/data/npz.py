@@ -14,9 +14,13 @@ from torch import Tensor
 
 from dasgd_node.data.array_encoding import ArrayEncoding
 from dasgd_node.data.files import FileSource
-from dasgd_node.data.moments import FEWEST_ROWS, Moments
+from dasgd_node.data.moments import FEWEST_PEOPLE, LIMIT, Moments, noisy_scales
+from dasgd_node.data.noisy_counts import INPUTS_SHARE, NoisyCounter
+from dasgd_node.data.people import Identities, array_keys
 from dasgd_node.data.source import Arrays, Examples
+from dasgd_node.data.spec import by_number
 from dasgd_node.data.targets import Target
+from dasgd_node.data.words import text_keys
 from dasgd_node.errors import InputError
 from dasgd_node.privacy.gate import Fact, Gate
 from dasgd_node.topology.model import BUILT_IN_MODELS, TORCHVISION_MODELS
@@ -25,9 +29,10 @@ from dasgd_node.topology.schema import Topology
 MAX_BYTES = 16 << 30
 # The values from which the scale is estimated.
 SCALE_VALUES = 4_000_000
+# The same under privacy, for each sample and channel.
+VALUES_A_SAMPLE = 64
 INPUTS = ("x", "inputs", "images", "features", "data", "arr_0")
 TARGETS = ("y", "targets", "target", "labels", "label", "arr_1")
-MAX_NUMBERED_CLASS = 1000
 
 
 def read_arrays(path: Path) -> dict[str, np.ndarray]:
@@ -72,6 +77,7 @@ def as_samples(array: np.ndarray, where: str) -> Tensor:
 class NpzContent:
     digest: str
     target: Target
+    identities: Identities
     inputs: Tensor
 
 
@@ -88,16 +94,11 @@ class NpzSource(FileSource[NpzContent, ArrayEncoding]):
         if self.spec.test or has_test:
             self.test = self._content(arrays, path, "test" if has_test else "train")
 
-    def agree_on_classes(self, gate: Gate) -> list[str] | None:
-        """Numbered classes keep their numbers, which the user's own model may rely on."""
-        classes = super().agree_on_classes(gate)
-        numbered = classes and all(name.isascii() and name.isdigit() for name in classes)
-        if classes and numbered and int(classes[-1]) < MAX_NUMBERED_CLASS:
-            spelt = {int(name): name for name in classes}
-            return [spelt.get(number, str(number)) for number in range(max(spelt) + 1)]
-        return classes
+    def agree_on_classes(self, gate: Gate, counter: NoisyCounter | None) -> list[str] | None:
+        classes = super().agree_on_classes(gate, counter)
+        return classes and by_number(classes)
 
-    def agree_on_inputs(self, gate: Gate) -> ArrayEncoding:
+    def agree_on_inputs(self, gate: Gate, counter: NoisyCounter | None) -> ArrayEncoding:
         inputs = self.train.inputs
         own = list(inputs.shape[1:]), inputs.dtype == torch.uint8
         shared = gate.share(Fact.SIZES, own, tuple[list[int], bool])
@@ -108,7 +109,7 @@ class NpzSource(FileSource[NpzContent, ArrayEncoding]):
         shape, in_bytes = own
         encoding = ArrayEncoding(shape=shape)
         if self.topology.model.name in (*BUILT_IN_MODELS, *TORCHVISION_MODELS):
-            self._standardise(encoding, gate)
+            self._standardise(encoding, gate, counter)
         elif in_bytes:
             encoding.mean, encoding.deviation = [0], [255]
         arranged = encoding.arranged(inputs[:0]).shape
@@ -126,19 +127,29 @@ class NpzSource(FileSource[NpzContent, ArrayEncoding]):
         inputs = content.inputs if len(rows) == len(content.inputs) else content.inputs[rows]
         return Arrays((inputs, targets), partial(encoding.inputs, augment=self.spec.augment))
 
-    def _standardise(self, encoding: ArrayEncoding, gate: Gate) -> None:
+    def _standardise(
+        self, encoding: ArrayEncoding, gate: Gate, counter: NoisyCounter | None
+    ) -> None:
         inputs, shape = self.train.inputs, encoding.shape
         if len(shape) == 2:
             encoding.channel = "absent"
         elif len(shape) == 3 and shape[2] <= 4 < shape[0]:
             encoding.channel = "last"
+        if counter:
+            scales = noisy_scales(counter, _channels(encoding.arranged(inputs)), INPUTS_SHARE)
+            encoding.mean = [scale.mean for scale in scales]
+            encoding.deviation, encoding.limit = [scale.deviation for scale in scales], LIMIT
+            return
         # A rare feature's scale needs every row, and a channel's only a few images.
         step = 1 if len(shape) == 1 else max(1, inputs.numel() // SCALE_VALUES)
-        sample = encoding.arranged(inputs[:: min(step, max(1, len(inputs) // FEWEST_ROWS))])
+        people = self.train.identities.linked
+        step = min(step, max(1, len(people) // FEWEST_PEOPLE))
+        rows = np.flatnonzero(people.of_row % step == 0)
+        sample = encoding.arranged(inputs if step == 1 else inputs[rows])
         # Sums run many times faster where each channel's values lie together.
-        own = Moments.of(sample.movedim(1, 0).flatten(1).numpy().T, len(inputs))
+        own = Moments.of(sample.movedim(1, 0).flatten(1).numpy().T, len(people), len(inputs))
         if not (moments := Moments.pooled(gate.share(Fact.MOMENTS, own, Moments).values())).count:
-            raise InputError(f"no peer has the {FEWEST_ROWS} samples that scaling them takes")
+            raise InputError(f"no peer has the {FEWEST_PEOPLE} people that scaling samples takes")
         encoding.mean, encoding.deviation = moments.mean, moments.deviation
 
     def _content(self, arrays: dict[str, np.ndarray], path: Path, part: str) -> NpzContent:
@@ -151,7 +162,11 @@ class NpzSource(FileSource[NpzContent, ArrayEncoding]):
             raise InputError(f"{path} has {len(x)} inputs, but targets of shape {y.shape}")
         digest = hashlib.sha256(inputs.numpy().data)
         digest.update(y.tobytes())
-        return NpzContent(digest.hexdigest(), self._target(y, f"the target of {path}"), inputs)
+        target, group = self._target(y, f"the target of {path}"), None
+        if name := self.spec.group_name:
+            group = _group_keys(pick(arrays, (name,), part), len(x), f"`{name}` in {path}")
+        identities = Identities.of([*array_keys(inputs.numpy()), *target.columns()], group)
+        return NpzContent(digest.hexdigest(), target, identities, inputs)
 
     def _target(self, y: np.ndarray, where: str) -> Target:
         y = y.ravel() if y.size == len(y) else y
@@ -163,3 +178,23 @@ class NpzSource(FileSource[NpzContent, ArrayEncoding]):
             numbers = y.argmax(1)
         text = pa.array(numbers).cast(pa.string()) if numbers.ndim == 1 else None
         return Target(where, text, numbers, codes=numbers.dtype.kind != "f")
+
+
+def _channels(arranged: Tensor) -> list[np.ndarray]:
+    """Each feature or channel, with the values at the same few places of every sample."""
+    values, shape = arranged.numpy(), arranged.shape[2:]
+    if shape:
+        places = np.random.RandomState(0).permutation(shape.numel())[:VALUES_A_SAMPLE]
+        values = values.reshape(*values.shape[:2], -1)[..., places]
+    return list(values.swapaxes(0, 1))
+
+
+def _group_keys(ids: np.ndarray | None, samples: int, where: str) -> np.ndarray:
+    if ids is None:
+        raise InputError(f"there is no array {where}, which data.group names")
+    if ids.size != samples or ids.dtype.kind not in "iufUS":
+        raise InputError(
+            f"{where} must hold a number or word for each of the {samples} samples, "
+            f"not {ids.dtype} {ids.shape}"
+        )
+    return text_keys(pa.array(ids.ravel().astype(str)))

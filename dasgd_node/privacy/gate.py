@@ -16,10 +16,10 @@ Value = TypeVar("Value")
 
 
 class Fact(Enum):
-    """What a release tells. Its name is the tag on the wire, and docs/data.md lists the same."""
+    """What a release tells. Its name is the tag on the wire, and docs/privacy.md lists the same."""
 
-    SETTINGS = "the keys of `data`, and the preprocessing that came with `model.weights`"
-    SIZES = "the number and shape of the samples, and the number of outputs"
+    SETTINGS = "the keys of `data`, and preprocessing from `model.weights` or earlier releases"
+    SIZES = "the number of people, the number and shape of the samples, and the number of outputs"
     DIGESTS = "a SHA-256 digest of each data file"
     TARGETS = "whether the targets are words or whole numbers, and how many different ones"
     CLASSES = "the names of the classes"
@@ -40,6 +40,9 @@ class Gate:
 
     The code that holds data is handed a gate and cannot import the collectives' calls.
     """
+
+    # Whether facts about people may leave only with noise, as through a `PrivateGate`.
+    private = False
 
     def __init__(self, group: Group) -> None:
         self.me, self.members = group.me, group.members
