@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from dasgd_node.errors import InputError
 
@@ -51,6 +52,55 @@ def cnn(shape: Shape, outputs: int) -> nn.Module:
         channels, side = width, math.ceil(side / 2)
     return nn.Sequential(
         *layers, nn.AdaptiveAvgPool2d(2), nn.Flatten(), nn.Linear(4 * channels, outputs)
+    )
+
+
+class EdgeMaps(nn.Module):
+    """Fixed Gabor filters, pooled and normalised for each image, beside the pooled image itself.
+
+    Private training adds noise to every trained value, and a first layer would only learn such
+    filters. Tramer and Boneh (2021) fix theirs for the same reason.
+    """
+
+    filters: Tensor
+    DIRECTIONS, PHASES = 4, 4
+
+    def __init__(self, channels: int, stride: int) -> None:
+        super().__init__()
+        self.stride = stride
+        down, across = torch.meshgrid(torch.arange(-2.0, 3), torch.arange(-2.0, 3), indexing="ij")
+        window = torch.exp(-(down**2 + across**2) / (2 * 1.1**2))
+        angles = torch.arange(self.DIRECTIONS).view(-1, 1, 1, 1) * math.pi / self.DIRECTIONS
+        phases = torch.arange(self.PHASES).view(-1, 1, 1) * 2 * math.pi / self.PHASES
+        waves = torch.cos(1.6 * (across * angles.cos() + down * angles.sin()) + phases)
+        filters = (waves * window).view(-1, 1, 5, 5)
+        # A plain surface gives no response.
+        filters -= window * filters.sum((2, 3), keepdim=True) / window.sum()
+        filters /= torch.linalg.vector_norm(filters, dim=(2, 3), keepdim=True)
+        self.register_buffer("filters", filters.repeat(channels, 1, 1, 1))
+
+    def forward(self, images: Tensor) -> Tensor:
+        edges = functional.conv2d(images, self.filters, None, self.stride, 2, 1, images.shape[1])
+        edges = functional.avg_pool2d(edges.relu_(), 2, ceil_mode=True)
+        shades = functional.avg_pool2d(images, 2 * self.stride, ceil_mode=True)
+        return torch.cat([functional.group_norm(edges, edges.shape[1]), shades], 1)
+
+
+def small_cnn(shape: Shape, outputs: int) -> nn.Module:
+    """Edge maps of 7 to 14 pixels a side, and two trained layers. It suits private training."""
+    channels, *sides = shape
+    width, stride = 32, 2 if min(sides) >= 16 else 1
+    shrinking = max(1, sides[0] // 28), max(1, sides[1] // 28)
+    sides = [math.ceil(n // by / (2 * stride)) for n, by in zip(sides, shrinking, strict=True)]
+    padding = int(min(sides) < 5)
+    return nn.Sequential(
+        nn.AvgPool2d(shrinking) if max(shrinking) > 1 else nn.Identity(),
+        EdgeMaps(channels, stride),
+        nn.Conv2d(channels * (EdgeMaps.DIRECTIONS * EdgeMaps.PHASES + 1), width, 3, 1, padding),
+        nn.ReLU(),
+        nn.GroupNorm(1, width, affine=False),
+        nn.Flatten(),
+        nn.Linear(width * math.prod(side - 2 + 2 * padding for side in sides), outputs),
     )
 
 
@@ -125,6 +175,7 @@ _FOR_ANY_DATA: dict[str, Callable[[Shape, int], nn.Module]] = {
 }
 _FOR_IMAGES: dict[str, Callable[[Shape, int], nn.Module]] = {
     "cnn": cnn,
+    "small-cnn": small_cnn,
     "mnist-cnn": lambda shape, outputs: mnist_cnn(shape[0], outputs),
     "cifar10-cnn": lambda shape, outputs: cifar10_cnn(shape[0], outputs),
     "cifar100-cnn": lambda shape, outputs: Cifar100Cnn(shape[0], outputs),

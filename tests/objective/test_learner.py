@@ -155,6 +155,13 @@ def test_the_papers_networks_have_the_sizes_that_check_states(name, shape, class
     assert sum(parameter.numel() for parameter in model.parameters()) == PAPER_MODEL_SIZES[name]
 
 
+@pytest.mark.parametrize("shape", [(1, 1, 1), (1, 8, 8), (3, 33, 31), (3, 224, 100), (2, 5, 90)])
+def test_the_small_cnn_stays_small_on_any_image(shape):
+    model = built_in.named_model("small-cnn", shape, 4)
+    assert model(torch.zeros(2, *shape)).isfinite().all()
+    assert sum(parameter.numel() for parameter in model.parameters()) < 30_000
+
+
 def test_the_papers_cnn_learns_real_mnist(tmp_path):
     data = {"name": "mnist", "path": str(real_data("mnist")), "partition": "paper", "limit": 4000}
     training = {"iterations": 150, "batch_size": 8, "evaluate_every": 1000}
