@@ -15,6 +15,7 @@ from dasgd_node.data.factories import load_function
 from dasgd_node.data.seeds import seed_everything
 from dasgd_node.errors import InputError, blaming
 from dasgd_node.models.built_in import Shape, named_model
+from dasgd_node.models.normalisation import match_saved_norms
 from dasgd_node.topology.fields import suggestion
 from dasgd_node.topology.model import GIVEN, Model
 
@@ -98,10 +99,12 @@ def pretrained_weights(name: str) -> dict[str, Tensor]:
 
 def load_weights(model: nn.Module, saved: Mapping[str, Tensor], origin: str) -> None:
     """Load every tensor, but keep a new last layer if the saved one has other outputs."""
-    own = model.state_dict(keep_vars=True)
     for wrapper in ("module.", "_orig_mod."):
-        if not any(name.startswith(wrapper) for name in own):
+        if not any(name.startswith(wrapper) for name in model.state_dict()):
             saved = {name.removeprefix(wrapper): tensor for name, tensor in saved.items()}
+    with blaming(f"{origin} does not fit the model"):
+        match_saved_norms(model, saved)
+    own = model.state_dict(keep_vars=True)
     head, first = _last_layer(model), next(iter(own), None)
     fitting = {}
     for name, tensor in own.items():

@@ -18,6 +18,7 @@ from dasgd_node.data.source import Examples
 from dasgd_node.errors import InputError, blaming
 from dasgd_node.models.blueprint import Blueprint, read_weights
 from dasgd_node.models.devices import pick_device
+from dasgd_node.models.normalisation import match_saved_norms
 from dasgd_node.topology.model import GIVEN, Model
 
 # The input values in one batch, and the most samples.
@@ -50,6 +51,7 @@ class Predictor:
         if any(tensor.dtype == torch.float64 for tensor in saved.values()):
             self.model, self._dtype = self.model.double(), torch.float64
         with blaming(f"{weights} does not fit the model"):
+            match_saved_norms(self.model, saved)
             self.model.load_state_dict(saved)
 
     def outputs(self, examples: Examples) -> Iterator[Tensor]:

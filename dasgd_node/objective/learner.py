@@ -41,7 +41,7 @@ class Learner:
         self.weight = 1.0
         # The time spent on gradients in all, and on the last one.
         self.seconds = self.last_seconds = 0.0
-        self.samples = samples
+        self.samples, self.spec = samples, spec
         self.model = PreparedModel(model, measures, device)
         setting = Setting(samples, spec, training, seed)
         for prepare in passes:
@@ -92,11 +92,12 @@ class Learner:
         with blaming("cannot evaluate the model"):
             for batch in batches:
                 batch = self.model.placed(batch)
-                output = self.model.output(batch, self.model.bfloat16 and not final)
+                with self.model.isolated():
+                    output = self.model.output(batch, self.model.bfloat16 and not final)
                 count += len(batch.rows)
                 for name, measure in self.model.measures.items():
                     sums[name] += float(measure(output, batch.target)) * len(batch.rows)
-                if not math.isfinite(sums["loss"]):
+                if not math.isfinite(sums["loss"]) and not self.model.private:
                     batch.require_finite()
         enter_training(self.model.module)
         return count, {name: total / count for name, total in sums.items() if count}
@@ -137,6 +138,6 @@ class Learner:
     def _backward(self, batch: Batch, share: float) -> tuple[Tensor, float]:
         with blaming("cannot compute a gradient"):
             gradient, loss = self.model.gradient(batch, share, self.model.bfloat16)
-        if not math.isfinite(loss):
+        if not math.isfinite(loss) and not self.model.private:
             batch.require_finite()
         return gradient, loss

@@ -1,11 +1,13 @@
 """Preparing a model for training: a list of passes, each of which makes one change."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
 
 from dasgd_node.data.batches import Batch
 from dasgd_node.data.samples import Samples
@@ -13,6 +15,7 @@ from dasgd_node.data.seeds import seed_torch
 from dasgd_node.data.spec import DataSpec
 from dasgd_node.errors import blaming
 from dasgd_node.models.devices import has_native_bfloat16, narrow_tensors, widen
+from dasgd_node.models.normalisation import normalise_by_sample
 from dasgd_node.objective.batchnorm import (
     NetworkNorms,
     RunningStatistics,
@@ -51,6 +54,30 @@ class PreparedModel:
     # What the loss is divided by, so that gradients have the size they have at unit scale.
     loss_unit: float = 1.0
     bfloat16: bool = False
+    # Whether the model may take in nothing of the rows but through its gradient.
+    private: bool = False
+
+    @contextmanager
+    def isolated(self, stand_ins: Mapping[Tensor, Tensor] | None = None) -> Iterator[None]:
+        """Run a private model on copies of its buffers, and on `stand_ins` for its parameters."""
+        modules = list(self.module.modules()) if self.private else []
+        tables: list[Any] = [module._buffers for module in modules]
+        copies = {buffer: buffer.clone() for buffer in self.module.buffers()} if modules else {}
+        if stand_ins:
+            tables += [module._parameters for module in modules]
+            copies |= stand_ins
+        kept = [dict(table.items()) for table in tables]
+        try:
+            for table, tensors in zip(tables, kept, strict=True):
+                for name, tensor in tensors.items():
+                    table[name] = copies.get(tensor, tensor)
+            yield
+        finally:
+            for table, tensors in zip(tables, kept, strict=True):
+                for name in set(table.keys()) - set(tensors):
+                    del table[name]
+                for name, tensor in tensors.items():
+                    table[name] = tensor
 
     def placed(self, batch: Batch) -> Batch:
         return batch.to(self.device, self.dtype)
@@ -66,8 +93,9 @@ class PreparedModel:
     def gradient(self, batch: Batch, share: float, bfloat16: bool) -> tuple[Tensor, float]:
         """The flat gradient and the loss, each times the batch's `share` of the samples."""
         factor = share / self.loss_unit
-        loss = self.measures["loss"](self.output(batch, bfloat16), batch.target)
-        return self.flat.gradient(loss if factor == 1 else loss * factor), loss.item() * share
+        with self.isolated():
+            loss = self.measures["loss"](self.output(batch, bfloat16), batch.target)
+            return self.flat.gradient(loss if factor == 1 else loss * factor), loss.item() * share
 
 
 @dataclass
@@ -83,6 +111,12 @@ class Setting:
     multiplications_a_sample: float = field(init=False)
 
 
+def keep_rows_out_of_buffers(model: PreparedModel, setting: Setting) -> None:
+    model.private = True
+    enter_training(model.module)
+    normalise_by_sample(model.module)
+
+
 def place_on_device(model: PreparedModel, setting: Setting) -> None:
     model.saved_widths = narrow_tensors(model.module)
     model.dtype = widen(model.module, getattr(torch, setting.training.dtype))
@@ -94,9 +128,17 @@ def take_trial_batch(model: PreparedModel, setting: Setting) -> None:
     setting.trial.require_finite()
 
 
+def make_up_trial_batch(model: PreparedModel, setting: Setting) -> None:
+    """With this trial, no later pass can decide anything by the rows' values."""
+    setting.trial = model.placed(made_up(setting.samples.trial()))
+
+
 def trace_and_flatten(model: PreparedModel, setting: Setting) -> None:
     with blaming("the model cannot take a batch"):
-        prefer_channels_last(model.module, setting.trial)
+        # PyTorch gets InstanceNorm's gradient wrong for a lone row that lies channels-last.
+        instance_norm = any(isinstance(m, nn.InstanceNorm2d) for m in model.module.modules())
+        if not (model.private and instance_norm):
+            prefer_channels_last(model.module, setting.trial)
         setting.trace = trace_model(model.module, setting.trial)
     setting.multiplications_a_sample = setting.trace.multiplications / len(setting.trial.rows)
     model.flat = FlatModel(model.module, setting.trace.hidden)
@@ -132,6 +174,16 @@ def keep_trained_output(model: PreparedModel, setting: Setting) -> None:
     if rescaling := model.rescaling:
         error = mse(setting.trial.through(model.module), setting.trial.target)
         if error < 0.5 * rescaling.scale**2:
+            rescaling.unfold()
+
+
+@torch.no_grad()
+def guess_trained_output(model: PreparedModel, setting: Setting) -> None:
+    """The same without true targets: a fresh model answers near zero, and not near their mean."""
+    if rescaling := model.rescaling:
+        output = setting.trial.through(model.module)
+        standardised = (output - rescaling.mean) / rescaling.scale
+        if output.square().mean() > max(1.0, float(standardised.square().mean())):
             rescaling.unfold()
 
 
@@ -184,6 +236,31 @@ TUNED: tuple[Pass, ...] = (
     shift_batchnorm,
     try_bfloat16,
 )
+# For `PrivateGradients`. Nothing in the prepared model depends on the rows' values.
+PRIVATE: tuple[Pass, ...] = (
+    keep_rows_out_of_buffers,
+    place_on_device,
+    make_up_trial_batch,
+    trace_and_flatten,
+    find_class_axis,
+    rescale_targets,
+    guess_trained_output,
+    track_batchnorm,
+)
+
+
+def made_up(batch: Batch) -> Batch:
+    """A batch of the same shapes. Whole numbers are 1, which suits indexes, lengths and masks."""
+    random = torch.Generator().manual_seed(0)
+
+    def like(tensor: Tensor) -> Tensor:
+        if tensor.is_floating_point():
+            return torch.rand(tensor.shape, generator=random).to(tensor)
+        return torch.ones_like(tensor)
+
+    parts = tree_map_only(Tensor, like, (batch.args, dict(batch.kwargs), batch.target))
+    args, kwargs, target = parts
+    return Batch(args, kwargs, target, batch.rows)
 
 
 def _take_over_batchnorm(model: PreparedModel, trace: ModelTrace, shifted: bool) -> list[Any]:
