@@ -11,6 +11,12 @@ settings.load_profile("seeded")
 pytest.register_assert_rewrite("tests.harness")
 
 
+@pytest.fixture(autouse=True)
+def own_tally(tmp_path_factory, monkeypatch):
+    """No test adds to the privacy tally of whoever runs it."""
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
+
+
 @pytest.fixture
 def devices(tmp_path):
     """Makes a network of `dasgd node` processes from a topology, and kills what is left."""

@@ -130,7 +130,9 @@ class _Sum:
         self._bounds = [np.array(bounds.get(p.name) or [NOTHING] * len(p.sizes)) for p in pieces]
         pairs = list(zip(pieces, self._values, strict=True))
         self._up = [FixedPoint(p.sizes, own.dtype, p.bits_up, members) for p, own in pairs]
-        self._down = [Rounding(len(p.result), own.dtype, p.bits_down) for p, own in pairs]
+        self._down = [
+            Rounding(len(p.result), np.dtype(f"<f{p.result.itemsize}"), p.bits_down) for p in pieces
+        ]
         self._up_layout = _Layout([preamble, *(codec.size for codec in self._up)])
         self._down_layout = _Layout([preamble, *(codec.size for codec in self._down)])
         self._total: np.ndarray | None = None
@@ -148,7 +150,7 @@ class _Sum:
         parts = zip(self._integers(totals), self._down_layout.parts(data)[1:], strict=True)
         for place, (total, out) in enumerate(parts):
             piece, mean = self._pieces[place], self._up[place].decode(total, self._bounds[place])
-            result = piece.finish(torch.from_numpy(mean).div_(self._members).to(piece.values))
+            result = piece.finish(torch.from_numpy(mean).div_(self._members).to(piece.result))
             self._down[place].encode(result.nan_to_num_(0, 0, 0).cpu().numpy(), out)
         return data
 

@@ -88,6 +88,9 @@ class FileSource(Source, Generic[Content, Encoding]):
         self.train = read(self.topology.resolve(str(self.spec.path)), True)
         self.test = read(self.topology.resolve(self.spec.test), False) if self.spec.test else None
 
+    def names(self) -> list[str]:
+        return [str(self.topology.resolve(str(self.spec.path)).resolve()), self.train.digest]
+
     def shared_settings(self) -> dict[str, str]:
         return {key: str(getattr(self.spec, key)) for key in _SAME_EVERYWHERE}
 

@@ -63,6 +63,10 @@ class Source:
         """The keys of `data` that must be equal at all peers before they can `agree`."""
         return {}
 
+    def names(self) -> list[str]:
+        """The path and the digest of data that is in files."""
+        return []
+
     def agree(self, gate: Gate, emulated: bool = False) -> dict[str, Any]:
         """The preprocessing, as JSON data that comes out the same at every peer.
 

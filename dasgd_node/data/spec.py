@@ -18,6 +18,7 @@ from dasgd_node.data.noisy_counts import TARGETS_SHARE, NoisyCounter, noisy_clas
 from dasgd_node.data.source import Examples, LocalData
 from dasgd_node.data.workers import Workers
 from dasgd_node.errors import InputError
+from dasgd_node.privacy.budget import Allocation
 from dasgd_node.privacy.private_gate import PrivateGate
 from dasgd_node.topology.schema import Topology
 from dasgd_node.topology.settings import LOSSES
@@ -66,6 +67,7 @@ class DataSpec(BaseModel):
     people: dict[str, int] = {}
     # Only under privacy: the chance that each of a peer's people is held out.
     held_out_share: dict[str, float] = {}
+    allocation: Allocation | None = None
 
     @property
     def private(self) -> bool:
@@ -83,6 +85,8 @@ class DataSpec(BaseModel):
     @property
     def _epoch(self) -> Fraction:
         """Exact, since peers would stop at different iterations if their rounding differed."""
+        if self.allocation:
+            return 1 / Fraction(self.allocation.training.rate)
         counts = self.samples.values()
         passes = (Fraction(n * n, min(n, self.batch_size or n)) for n in counts)
         return sum(passes, Fraction()) / sum(counts)

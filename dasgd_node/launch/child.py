@@ -74,7 +74,7 @@ def run_child(topology: Topology, peer_id: str, out: Path, pipe: Connection, lea
     def watch(node: Node) -> None:
         threading.Thread(target=attend, args=(node,), daemon=True).start()
 
-    setup = Setup(topology, peer_id, out, local_index=topology.ids.index(peer_id))
+    setup = Setup(topology, peer_id, out, local_index=topology.ids.index(peer_id), emulated=True)
     try:
         node = run_networked(setup, leaving, watch, partial(reporter.send, "error"), Timed.DEVICES)
     except DasgdError as error:

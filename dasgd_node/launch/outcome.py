@@ -9,7 +9,16 @@ from dasgd_node.errors import DasgdError, Interrupted, StorageError
 from dasgd_node.node.folder import MODEL, SUMMARY, replace_json
 from dasgd_node.topology.schema import Topology
 
-_SAME_EVERYWHERE = ("stop_reason", "iterations", "epochs", "batch_size", "took_part", "missing")
+_SAME_EVERYWHERE = (
+    "stop_reason",
+    "iterations",
+    "epochs",
+    "batch_size",
+    "took_part",
+    "missing",
+    "epsilon",
+    "delta",
+)
 
 
 def refuse_finished(topology: Topology, out: Path) -> None:

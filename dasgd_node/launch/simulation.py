@@ -3,6 +3,7 @@
 import threading
 import time
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 from dasgd_node.errors import DasgdError
@@ -28,7 +29,10 @@ def simulate(
     meshes = [
         Mesh(s.peer_id, topology.weights, float("inf"), leave.is_set, board.lock) for s in setups
     ]
-    nodes = [Node(setup, mesh) for setup, mesh in zip(setups, meshes, strict=True)]
+    nodes = [
+        Node(replace(setup, emulated=True), mesh)
+        for setup, mesh in zip(setups, meshes, strict=True)
+    ]
     errors: dict[str, DasgdError] = {}
     crashes: list[BaseException] = []
     loaded = threading.Condition(board.lock)

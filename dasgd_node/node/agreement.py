@@ -10,6 +10,7 @@ _MODEL_KEYS = {"name", "freeze"}
 _DATA_KEYS = {
     *("name", "partition", "alpha", "limit"),
     *("task", "categorical", "match_case", "image_size", "channels", "augment"),
+    *("group", "classes"),
 }
 
 
@@ -34,6 +35,7 @@ def run_settings(topology: Topology) -> dict[str, str]:
         ("training", topology.training.model_dump()),
         ("model", topology.model.model_dump(include=_MODEL_KEYS)),
         ("data", topology.data.model_dump(include=_DATA_KEYS)),
+        ("privacy", topology.budget.model_dump() if topology.budget else {}),
     ):
         # Leaving unset keys out lets a later release add one without disowning checkpoints.
         settings |= {f"{section}.{k}": str(v) for k, v in values.items() if v is not None}

@@ -129,7 +129,7 @@ class Evaluator:
 
     def local_scores(self, x: Tensor) -> Scores:
         """What `final` finds at this peer. It makes no exchange."""
-        return _local(self._scored_in_full(x)[1])
+        return local(self._scored_in_full(x)[1])
 
     def _scored_in_full(self, x: Tensor) -> tuple[Evaluated, Evaluated]:
         learner = self._learner
@@ -178,9 +178,10 @@ class Evaluator:
         scores = {name: mean for name, (_, mean) in pooled.means.items()}
         gaps = [scores.pop(f"x_{place}", 0) - value for place, value in enumerate(sketched)]
         return Evaluation(
-            scores, _local(tested) | {"disagreement": math.hypot(*gaps)}, pooled.broken
+            scores, local(tested) | {"disagreement": math.hypot(*gaps)}, pooled.broken
         )
 
 
-def _local(tested: Evaluated) -> Scores:
+def local(tested: Evaluated) -> Scores:
+    """Test scores under the names that they have at their own site."""
     return {f"local_test_{name}": mean for name, mean in tested[1].items() if math.isfinite(mean)}

@@ -16,6 +16,7 @@ MODEL = "model.safetensors"
 # A model that gave way to the one that other peers had saved.
 REPLACED_MODEL = "replaced-model.safetensors"
 CHECKPOINT = "checkpoint.safetensors"
+BUDGET = "budget.json"
 METRICS = "metrics.jsonl"
 SUMMARY = "summary.json"
 SETUP = "run.json"

@@ -27,15 +27,18 @@ from dasgd_node.node.pacing import Timed
 from dasgd_node.node.replica import Replica
 from dasgd_node.node.status import status_of
 from dasgd_node.node.store import Store
+from dasgd_node.node.tally import Tally
 from dasgd_node.node.trainer import Hooks, Trainer
 from dasgd_node.node.waiting import Waiting
 from dasgd_node.objective.task import Given, Task
 from dasgd_node.privacy.gate import Gate
+from dasgd_node.privacy.private_gate import PrivateGate
 from dasgd_node.topology.schema import Topology
 from dasgd_node.transport import node_pb2 as pb
 from dasgd_node.transport.group import Clock, Group, OutOfStep
 from dasgd_node.transport.handshake import Handshake
 from dasgd_node.transport.mesh import MAX_NOTES_BYTES, Mesh, Regroup
+from dasgd_node.transport.tls import Identity
 
 # Peer timeouts for which a start waits for stragglers, once it could go on without them.
 PATIENCE = 2
@@ -56,6 +59,8 @@ class Setup:
     on_metrics: Callable[[dict[str, Any]], None] | None = None
     # This node's place among the nodes on its machine.
     local_index: int = 0
+    # Whether all peers run on this machine, so that one path is one file.
+    emulated: bool = False
     # What the pace is measured by. Deadlines always follow the real one.
     clock: Clock = time.monotonic
 
@@ -72,6 +77,7 @@ class Node:
         self._hurried = threading.Event()
         self._patient, self._trained = True, False
         self._waiting: Waiting | None = None
+        self._tally: Tally | None = None
         # The peers that are known to have saved the model that this one has.
         self._served: set[str] = set()
 
@@ -83,13 +89,16 @@ class Node:
         """Ask the network to settle now."""
         self._hurried.set()
 
-    def run(self, connect: Callable[[Handshake], None]) -> None:
-        """Load, call `connect`, and take part until the model is saved. Raises DasgdError."""
-        setup = self._setup
+    def run(self, connect: Callable[[Handshake], None], identity: Identity | None = None) -> None:
+        """Load, call `connect`, and take part until the model is saved. Raises DasgdError.
+
+        `identity` signs a private run's keys. Peers that are threads of one process have none.
+        """
+        setup, self._identity = self._setup, identity
         self._store = Store(setup.out / setup.peer_id, run_settings(self._topology), self._mesh)
         self._journal = journal = Journal(self._store, self._mesh)
         try:
-            self._task = Task(self._topology, setup.peer_id, setup.given, setup.local_index)
+            self._load_task()
             self._handshake = Handshake(
                 setup.peer_id, shared_settings(self._topology), self._task.shapes
             )
@@ -105,7 +114,7 @@ class Node:
         except DasgdError as error:
             if replica := self._unsaved:
                 with suppress(StorageError):
-                    self._store.save_summary(replica, error)
+                    self._store.save_summary(replica, error, self._privacy_summary())
             raise
         finally:
             self._store.close()
@@ -123,6 +132,19 @@ class Node:
         """The replica, if it is in a run of which this node has no model."""
         in_run = self.replica and self.replica.state.ledger.run
         return self.replica if in_run and not self._store.has_model else None
+
+    def _load_task(self) -> None:
+        setup, privacy = self._setup, self._topology.budget
+        tally = self._tally = Tally(setup.out / setup.peer_id, privacy) if privacy else None
+        secret = tally.secret if tally else None
+        self._task = Task(
+            self._topology, setup.peer_id, setup.given, setup.local_index, secret, setup.emulated
+        )
+        if tally:
+            tally.note_data(self._task.data_names())
+
+    def _privacy_summary(self) -> dict[str, Any]:
+        return self._tally.summary() if self._tally else {}
 
     def _live(self) -> None:
         missteps: list[int] = []
@@ -158,12 +180,15 @@ class Node:
             return self._may_leave(group, notes)
         if not self._may_begin(group, notes, waiting):
             return False
-        gate = Gate(group)
+        tally = self._tally
+        gate = PrivateGate(group, tally.budget, self._identity) if tally else Gate(group)
         known = self.replica.state.ledger.spec if self.replica else None
         spec = meeting.share_spec(gate, notes, self._task, known)
         replica = self.replica if self.replica and spec == known else self._build(spec)
         begun = meeting.catch_up(group, gate, notes, replica)
         self._handshake.run = replica.state.ledger.run
+        if tally:
+            tally.note_run(replica.state.ledger.run)
         self._patient, self._trained, self._waiting = False, True, None
         if not replica.state.ledger.finished:
             if not notes[group.me].run:
@@ -202,7 +227,9 @@ class Node:
             scores = Evaluator(replica, gate).local_scores(state.iterate.x)
         self._served.clear()
         replica.confirm(scores)
-        self._store.save_result(replica, self._task.exports(state.ledger.spec))
+        self._store.save_result(
+            replica, self._task.exports(state.ledger.spec), self._privacy_summary()
+        )
 
     def _may_leave(self, group: Group, notes: Notes) -> bool:
         """All members have saved one model. Linger for the peers that may still lack it."""

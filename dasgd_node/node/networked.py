@@ -59,7 +59,7 @@ def run_networked(
                 closing(Endpoint(topology, mesh, node.status, node.hurry))
             )
             watch(node)
-            node.run(endpoint.open)
+            node.run(endpoint.open, endpoint.identity)
         except DasgdError as error:
             on_failure(error)
             if isinstance(error, InputError | DivergedError) and mesh.connections():

@@ -58,9 +58,9 @@ class Pacer:
         # The seconds of each gradient since the last lap began.
         self.gradients: list[float] = []
 
-    def timed_gradient(self, x: Tensor, iteration: int) -> tuple[Tensor, float, Tensor]:
+    def timed_gradient(self, x: Tensor, iteration: int) -> tuple[Tensor, float | None, Tensor]:
         began = self._group.clock()
-        result = self._replica.learner.gradient(x, iteration)
+        result = self._replica.gradient(x, iteration)
         self.gradients.append(self._group.clock() - began)
         return result
 

@@ -39,16 +39,22 @@ class PrivateEvaluator(Evaluator):
             return Evaluation({}, own, [])
         assert self._replica.private_gradients is not None
         samples, total = self._learner.samples, sum(SHARES[name] for name in ranges)
-        found = self._replica.private_gradients.scores(x, samples.scored_people(), samples.fetch_scored)
+        found = self._replica.private_gradients.scores(
+            x, samples.scored_people(), samples.fetch_scored
+        )
         pairs = []
         for name, most in ranges.items():
             values = (found[name] / most).clip(0, 1)
-            pairs.append(math.sqrt(SHARES[name] / total) * np.array([values.sum(), (1 - values).sum()]))
+            pairs.append(
+                math.sqrt(SHARES[name] / total) * np.array([values.sum(), (1 - values).sum()])
+            )
         if (sums := self._private_gate.noisy_scores(np.concatenate(pairs))) is None:
             return Evaluation({}, own, [])
         scores = {
             f"test_{name}": most * part / (part + rest)
-            for (name, most), (part, rest) in zip(ranges.items(), sums.clip(0).reshape(-1, 2).tolist(), strict=True)
+            for (name, most), (part, rest) in zip(
+                ranges.items(), sums.clip(0).reshape(-1, 2).tolist(), strict=True
+            )
             if part + rest
         }
         return Evaluation(scores, own, [])

@@ -22,6 +22,7 @@ from dasgd_node.node.state import (
 )
 from dasgd_node.objective.flat import digest
 from dasgd_node.objective.learner import Learner
+from dasgd_node.objective.private import PrivateGradients
 from dasgd_node.optim.method import Iterate, Problem, choose_method
 from dasgd_node.optim.pace import Pace
 from dasgd_node.optim.recovery import Recovery
@@ -47,16 +48,34 @@ class Replica:
             learner.samples.resize(spec.batch_size)
         settings, full_batch = topology.algorithm, spec.batch_size is None
         shards = cut(learner.flat, len(topology.peers))
+        plan = spec.allocation and spec.allocation.training
+        self.private_gradients = PrivateGradients(learner) if plan else None
         self.method = method = choose_method(
-            Problem(settings, full_batch, shards, spec.epoch, learner.precision)
+            Problem(
+                settings,
+                full_batch,
+                shards,
+                spec.epoch,
+                learner.precision,
+                plan.stepsize if plan else None,
+            )
         )
         iterations, epochs = self.training.iterations, self.training.epochs
         budget = min(filter(None, [iterations, spec.iterations(epochs or 0)]), default=None)
+        budget = plan.steps if plan else budget
         self.stopping = Stopping(settings.tau, topology.settles, full_batch, budget, spec.epoch)
         x = learner.flat.read()
         recovery = Recovery(x if method.backs_off else None, method.max_stepsize)
-        iterate = Iterate(x, x, recovery.capped(settings.initial_stepsize), method.initial(x))
+        iterate = Iterate(x, x, recovery.capped(method.initial_stepsize), method.initial(x))
         self.state: State[Any] = State(Ledger(spec), Progress(), Pace(), recovery, iterate, Halt())
+
+    def gradient(self, x: Tensor, iteration: int) -> tuple[Tensor, float | None, Tensor]:
+        """The objective. A private one ignores the iteration, so a retry takes a new batch."""
+        allocation, samples = self.state.ledger.spec.allocation, self.learner.samples
+        if not (allocation and self.private_gradients):
+            return self.learner.gradient(x, iteration)
+        people = samples.secret_sample(allocation.training.rate)
+        return *self.private_gradients.sum(x, people, samples.fetch), x[:0]
 
     def commit(self, view: int, change: Callable[[State[Any]], State[Any]]) -> None:
         """One transaction: take the state that `change` returns. If it raises, nothing changes."""

@@ -23,7 +23,9 @@ def status_of(
         hung=phase != "loading" and mesh.hung,
         bytes_sent=mesh.bytes_sent,
         stepsize=latest.get("stepsize"),
-        loss=latest.get("loss"),
+        # Under privacy the loss is exact and this site's own, so it stays in the folder.
+        loss=None if "epsilon" in latest else latest.get("loss"),
+        epsilon=latest.get("epsilon"),
         seconds=latest.get("seconds"),
     )
     if replica:

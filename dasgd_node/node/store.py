@@ -98,13 +98,15 @@ class Store:
         replace_file(self._folder.path / CHECKPOINT, record.write)
         self._saved_at = time.monotonic()
 
-    def save_result(self, replica: Replica, exports: Mapping[str, bytes]) -> None:
+    def save_result(
+        self, replica: Replica, exports: Mapping[str, bytes], privacy: Mapping[str, Any]
+    ) -> None:
         """The model comes last, so a folder that has one has everything."""
         if self.has_model:
             with storing(model := self._folder.path / MODEL):
                 model.replace(self._folder.path / REPLACED_MODEL)
         self.checkpoint(replica)
-        self.save_summary(replica, None)
+        self.save_summary(replica, None, privacy)
         for name, content in exports.items():
             with storing(path := self._folder.path / name):
                 path.parent.mkdir(parents=True, exist_ok=True)
@@ -112,9 +114,11 @@ class Store:
         weights = replica.learner.state_dict(replica.state.iterate.x)
         replace_file(self._folder.path / MODEL, safetensors.torch.save(weights))
 
-    def save_summary(self, replica: Replica, error: DasgdError | None) -> None:
+    def save_summary(
+        self, replica: Replica, error: DasgdError | None, privacy: Mapping[str, Any]
+    ) -> None:
         summary = summarise(self._mesh.me, replica, self._totals(digits=2), error)
-        replace_json(self._folder.path / SUMMARY, summary)
+        replace_json(self._folder.path / SUMMARY, {**summary, **privacy})
 
     def close(self) -> None:
         self._folder.close()

@@ -19,12 +19,13 @@ FORMAT = 1
 class Entry(BaseModel):
     """One node's folder's spending. The tally holds a copy, without the secret."""
 
-    format: int = Field(FORMAT, ge=1, le=FORMAT)
+    format: int = Field(default=FORMAT, ge=1, le=FORMAT)
     name: str = Field(default_factory=lambda: token_hex(8), pattern="^[0-9a-f]+$")
     run: str = ""
     # Two entries are of the same data if they have one of these in common.
     data: list[str] = []
     spending: Spending = Spending()
+    split_again: bool = False
     # Decides who is held out.
     secret: str = Field(default_factory=lambda: token_hex(16))
 
@@ -51,6 +52,7 @@ class Tally:
         self._entry = _read(self._path) if self._path.exists() else Entry()
         self.secret = self._entry.secret.encode()
         self.budget = Budget(privacy, self._entry.spending, self._save)
+        self.budget.split_again = self._entry.split_again
 
     def note_data(self, names: Sequence[str]) -> None:
         self._entry.data = sorted({*self._entry.data, *names})
@@ -74,7 +76,9 @@ class Tally:
         }
 
     def _save(self, spending: Spending) -> None:
-        entry = self._entry.model_copy(update={"spending": spending})
+        entry = self._entry.model_copy(
+            update={"spending": spending, "split_again": self.budget.split_again}
+        )
         replace_file(self._path, entry.model_dump_json(indent=2).encode())
         try:
             with storing(folder := tally_folder()):

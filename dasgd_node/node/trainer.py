@@ -16,6 +16,7 @@ from dasgd_node.errors import DivergedError
 from dasgd_node.node.evaluation import Evaluator
 from dasgd_node.node.journal import Event
 from dasgd_node.node.pacing import Pacer, Timed
+from dasgd_node.node.private_evaluation import PrivateEvaluator
 from dasgd_node.node.replica import Replica
 from dasgd_node.node.state import Scores
 from dasgd_node.node.state import State as StateOf
@@ -24,6 +25,7 @@ from dasgd_node.optim.pace import Pace
 from dasgd_node.optim.stopping import Halt
 from dasgd_node.optim.vectors import is_sound
 from dasgd_node.privacy.gate import Fact, Gate
+from dasgd_node.privacy.private_gate import PrivateGate
 from dasgd_node.topology.rounds import Plan, gossip_plan
 from dasgd_node.transport.group import Group
 
@@ -51,7 +53,10 @@ class Trainer:
         self._group, self._gate, self._replica, self._hooks = group, gate, replica, hooks
         self._method, self._stopping = replica.method, replica.stopping
         self._learner, self._ballot = replica.learner, Ballot(group)
-        self._evaluator = Evaluator(replica, gate)
+        self._evaluator, self._budget = Evaluator(replica, gate), None
+        if isinstance(gate, PrivateGate) and (allocation := replica.state.ledger.spec.allocation):
+            self._evaluator, self._budget = PrivateEvaluator(replica, gate), gate.budget
+            gate.budget.admit(allocation)
         self._pacer = Pacer(group, gate, replica, partial(self._tell, "paced"))
         # What the transaction in progress leaves to be told and done, once it has counted.
         self._news: list[tuple[Event, str]] = []
@@ -83,15 +88,22 @@ class Trainer:
 
     def _open(self, begun: bool, timed: Timed, state: State) -> State:
         members, t = tuple(self._group.members), state.progress.iteration
+        is_first = not state.ledger.members
         if state.ledger.members != members:
             took_part = state.ledger.took_part(t)
             ledger = replace(state.ledger, members=members, since=t, took_part_before=took_part)
             state = self._reopened(replace(state, ledger=ledger))
+        if budget := self._budget:
+            # Void steps are spent too, and none may follow the scores.
+            over = state.progress.over or budget.has_scored
+            state = replace(
+                state, progress=replace(state.progress, iteration=max(t, budget.steps), over=over)
+            )
         state = _at_pace(replace(state, begun=begun), self._pacer.at_start(state, timed))
         if state.begun:
             return state
         state, loss = self._begun(state)
-        if not state.recovery.first_losses:
+        if is_first:
             state, scores = self._evaluated(state, loss)
             self._report(state, loss, scores)
         return state
@@ -122,8 +134,8 @@ class Trainer:
 
     def _finish(self, state: State) -> State:
         """One model for everyone, scored before it is called a success."""
-        # A method that backs off has taken no step on such a gradient, and its scores decide.
-        if not self._method.backs_off and (troubled := self._troubled_members(state)):
+        # A synchronous method has taken no step on such a gradient, and its scores decide.
+        if not self._method.synchronous and (troubled := self._troubled_members(state)):
             raise DivergedError(f"the last gradient at {troubled} was not finite")
         x = self._method.final(state.iterate, self._iteration(state))
         result = self._evaluator.final(state, x)
@@ -221,6 +233,8 @@ class Trainer:
         state = replace(state, ledger=replace(state.ledger, scores=scores))
         if broken := ", ".join(result.broken):
             return self._backed_off(state, f"the loss at {broken} was not finite"), told
+        if not scores:
+            return state, told
         if self._method.backs_off and state.recovery.has_blown_up(scores):
             return self._backed_off(state, f"the loss rose to {scores['train_loss']:.3g}"), told
         x = self._method.common_point(state.iterate)
@@ -276,6 +290,7 @@ class Trainer:
             "stepsize": state.stepsize,
             "loss": loss,
             "members": len(self._group.members),
+            **({"epsilon": self._budget.spent_at_most()} if self._budget else {}),
         }
         self._afterwards.append(partial(self._hooks.report, row | scores))
 

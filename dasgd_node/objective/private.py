@@ -21,8 +21,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 from torch.utils.data import default_collate
 
-from dasgd_node.data.batches import Batch, in_chunks
-from dasgd_node.data.batches import Samples
+from dasgd_node.data.batches import Batch, Samples, in_chunks
 from dasgd_node.data.seeds import seed_everything, seed_torch
 from dasgd_node.data.source import Examples
 from dasgd_node.data.workers import Workers

@@ -5,10 +5,11 @@ from typing import Any
 
 import numpy as np
 import torch
-from pydantic import PositiveInt
-from torch import nn
+from pydantic import NonNegativeInt, PositiveInt
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 
-from dasgd_node.data.batches import Samples, held_out_rows, secretly_held_out_rows
+from dasgd_node.data.batches import Samples, held_out_rows, in_chunks, secretly_held_out_rows
 from dasgd_node.data.card import CARD, CODE, Card, format_for
 from dasgd_node.data.catalogue import read_source
 from dasgd_node.data.factories import sources_of
@@ -28,13 +29,17 @@ from dasgd_node.data.spec import (
 from dasgd_node.errors import InputError
 from dasgd_node.models.blueprint import Blueprint
 from dasgd_node.models.devices import pick_device
-from dasgd_node.objective.flat import shapes_of
+from dasgd_node.objective.flat import digest, shapes_of
 from dasgd_node.objective.learner import Learner
 from dasgd_node.objective.losses import Measure, measures
-from dasgd_node.objective.preparation import AS_WRITTEN, TUNED
+from dasgd_node.objective.preparation import AS_WRITTEN, PRIVATE, TUNED
 from dasgd_node.privacy.gate import Fact, Gate
+from dasgd_node.privacy.private_gate import PrivateGate
 from dasgd_node.topology.model import GIVEN
 from dasgd_node.topology.schema import Topology
+
+# A Dataset is known again by this many of its first samples.
+NAMING_SAMPLES = 16
 
 
 @dataclass(frozen=True)
@@ -102,6 +107,7 @@ class Task:
         spec = agreed_spec(self._topology, preprocessing, summaries)
         if private:
             add_noisy_targets(spec, data, private, summary.target_values)
+            self._allocate(spec, private)
         elif self._topology.training.batch_size == "auto":
             # Only the model shows whether it is heavy enough to want a smaller one.
             wanted = self.learner(spec).samples.batch_size
@@ -111,8 +117,8 @@ class Task:
         return spec
 
     def learner(self, spec: DataSpec) -> Learner:
-        """Built once, since that changes the model. Only the batch size may differ afterwards."""
-        basis = spec.model_copy(update={"batch_size": None})
+        """Built once, since that changes the model. Only the batch and plan may differ later."""
+        basis = spec.model_copy(update={"batch_size": None, "allocation": None})
         if self._learner is None or self._learner[0] != basis:
             self._learner = basis, self._new_learner(spec)
         return self._learner[1]
@@ -134,6 +140,29 @@ class Task:
         )
         code = {f"{CODE}/{name}": source for name, source in self._code.items()}
         return code | {CARD: card.model_dump_json(indent=2).encode() + b"\n"}
+
+    def data_names(self) -> list[str]:
+        """What this device's data is known by from run to run. None of it leaves the device."""
+        if names := self._source.names():
+            return names
+        train = self._source.open({}).train
+        batches = in_chunks(train, np.arange(min(len(train), NAMING_SAMPLES)), NAMING_SAMPLES)
+        parts = tree_leaves([(batch.args, batch.kwargs) for batch in batches])
+        content = digest(part for part in parts if isinstance(part, Tensor))
+        if self._given.source:
+            return [content]
+        return [content, self._data.name or f"{self._data.factory} in {self._topology.folder}"]
+
+    def _allocate(self, spec: DataSpec, gate: PrivateGate) -> None:
+        """Plan a private run, which also decides its batch."""
+        learner, training = self.learner(spec), self._topology.training
+        own = len(learner.samples.scored_people()) if learner.samples.has_test else 0
+        tested = sum(gate.share(Fact.SIZES, own, NonNegativeInt).values())
+        people = list(spec.people.values())
+        spec.allocation = gate.allocate(
+            people, tested, learner.flat.size, training.iterations, training.epochs
+        )
+        spec.batch_size = max(round(spec.allocation.training.rate * sum(people) / len(people)), 1)
 
     def _preprocessing(self, gate: Gate) -> dict[str, Any]:
         preprocessing = self._source.agree(gate, self._emulated)
@@ -165,7 +194,7 @@ class Task:
         samples = Samples(data, spec.batch_size, self._held_out(spec, data, seed), seed)
         loss, metric = self._given.loss or spec.loss, self._given.metric or training.metric
         scores = measures(loss, metric, topology.folder)
-        passes = TUNED if tunes and noisy else AS_WRITTEN
+        passes = PRIVATE if spec.private else TUNED if tunes and noisy else AS_WRITTEN
         return Learner(model, samples, scores, spec, training, self.device, passes, seed)
 
     def _open(self, preprocessing: dict[str, object]) -> LocalData:

@@ -15,6 +15,7 @@ from dasgd_node.optim.sharding import Shard, model_pieces, statistics_piece
 from dasgd_node.optim.vectors import norm, portable_norm, sketch
 from dasgd_node.optim.wrappers import Averaged, LocalSteps
 from dasgd_node.privacy.gate import Fact
+from dasgd_node.privacy.private_gate import PrivateGate
 
 CEILING = 0.01
 # Line 16 runs on this many first iterations, and then on every eighth.
@@ -24,6 +25,8 @@ SKETCH_WIDTHS = (64, 1020)
 
 
 def auto(problem: Problem) -> Method[Any]:
+    if problem.planned_stepsize:
+        return PrivateAuto(problem)
     return FullBatchAuto(problem) if problem.full_batch else Averaged(LocalSteps(Auto(problem)))
 
 
@@ -88,7 +91,7 @@ class Auto(Method[AutoMemory]):
         if probe is not None:
             halves, bits = [len(probe) // 2] * 2, 8 * g.element_size()
             beside.append(Piece("y2", statistics.owner, probe, halves, lengths, _lengths, bits))
-        bounds = self._exchange(it, [*beside, *pieces], memory.bounds)
+        bounds = self._exchange(state, it, [*beside, *pieces])
         it.pooled, (change, before) = statistics.result, lengths.tolist()
         return Iterate(
             state.x,
@@ -97,8 +100,8 @@ class Auto(Method[AutoMemory]):
             AutoMemory(memory.origin, memory.age + 1, bounds, tuple(moments)),
         )
 
-    def _exchange(self, it: Iteration, pieces: list[Piece], bounds: Bounds) -> Bounds:
-        return it.gate.mean(Fact.GRADIENTS, pieces, bounds)
+    def _exchange(self, state: Iterate[AutoMemory], it: Iteration, pieces: list[Piece]) -> Bounds:
+        return it.gate.mean(Fact.GRADIENTS, pieces, state.memory.bounds)
 
     def _direction(
         self, shard: Shard, u: Tensor, moments: Moments, state: Iterate[AutoMemory]
@@ -111,6 +114,32 @@ class Auto(Method[AutoMemory]):
         step = direction.scale_by_rms(u, moments, state.memory.age + 1)
         step = direction.scale_by_tensor_size(step, x, shard.sizes)
         return direction.add_decay(step, u, x, direction.OTHER_DECAY)
+
+
+class PrivateAuto(Auto):
+    """The same direction from one noisy sum an iteration, at the plan's stepsize.
+
+    Line 16's second gradient would measure only noise, and nothing else may depend on the data.
+    """
+
+    backs_off = paced = False
+
+    def __init__(self, problem: Problem) -> None:
+        super().__init__(problem)
+        self.max_stepsize = self.initial_stepsize
+
+    def begin(self, state: Iterate[AutoMemory], it: Iteration) -> Iterate[AutoMemory]:
+        """A gradient here would cost a step of the budget, so the last direction stands."""
+        return state if state.memory.age else replace(state, y1=torch.zeros_like(state.x))
+
+    def step(self, state: Iterate[AutoMemory], it: Iteration) -> Iterate[AutoMemory]:
+        moved = replace(state, x=descend(state))
+        return self._directed(moved, it, it.gradient(moved.x), probe=None)
+
+    def _exchange(self, state: Iterate[AutoMemory], it: Iteration, pieces: list[Piece]) -> Bounds:
+        assert isinstance(it.gate, PrivateGate)
+        it.gate.noisy_gradients(pieces, state.x)
+        return {}
 
 
 @dataclass(frozen=True)

@@ -18,8 +18,8 @@ from dasgd_node.topology.rounds import MIX_X_EVERY, Plan
 from dasgd_node.topology.settings import Algorithm
 
 Memory = TypeVar("Memory")
-# This peer's gradient at x on an iteration's batch, its loss, and BatchNorm's moments.
-Objective = Callable[[Tensor, int], tuple[Tensor, float, Tensor]]
+# This peer's gradient at x on an iteration's batch, its loss if any, and BatchNorm's moments.
+Objective = Callable[[Tensor, int], tuple[Tensor, float | None, Tensor]]
 
 
 def own(default: Any = None) -> Any:
@@ -51,6 +51,8 @@ class Problem:
     epoch: float
     # What this peer's gradients are computed in.
     precision: torch.dtype
+    # Under differential privacy, the stepsize that the run's plan sets.
+    planned_stepsize: float | None = None
 
 
 @dataclass
@@ -78,7 +80,7 @@ class Iteration:
     def gradient(self, x: Tensor) -> Tensor:
         """This peer's gradient, as a new tensor."""
         g, loss, self.statistics = self.objective(x, self.number)
-        if math.isfinite(loss) and is_sound(g) and is_sound(self.statistics):
+        if math.isfinite(loss or 0) and is_sound(g) and is_sound(self.statistics):
             self.loss = loss
             return g
         self.loss, self.troubled, self.statistics = None, True, torch.zeros_like(self.statistics)
@@ -110,6 +112,7 @@ class Method(ABC, Generic[Memory]):
 
     def __init__(self, problem: Problem) -> None:
         self.problem, self.settings = problem, problem.settings
+        self.initial_stepsize = problem.planned_stepsize or self.settings.initial_stepsize
 
     @property
     def memory_type(self) -> Any:

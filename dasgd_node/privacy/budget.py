@@ -47,7 +47,9 @@ class Spending(BaseModel):
         return sum(r.count for r in self.training if (r.sigma, r.rate) == (plan.sigma, plan.rate))
 
     def with_steps(self, plan: Plan, count: int) -> "Spending":
-        return self.most(Spending(training=(Release(sigma=plan.sigma, rate=plan.rate, count=count),)))
+        return self.most(
+            Spending(training=(Release(sigma=plan.sigma, rate=plan.rate, count=count),))
+        )
 
     def plus(self, **amounts: float) -> "Spending":
         return self.model_copy(update={k: getattr(self, k) + more for k, more in amounts.items()})
@@ -59,7 +61,10 @@ class Spending(BaseModel):
         """
         common = _whole(self.preprocessing + self.test_scores)
         for run in other_runs:
-            common += [*_whole(run.preprocessing + run.test_scores + run.held_out_scores), *run.training]
+            common += [
+                *_whole(run.preprocessing + run.test_scores + run.held_out_scores),
+                *run.training,
+            ]
         return max(
             accountant.epsilon([*common, *own], (1 - WORDS_DELTA) * delta)
             for own in (self.training, _whole(self.held_out_scores))
@@ -89,6 +94,8 @@ class Budget:
     def __init__(self, privacy: Privacy, spending: Spending, save: Callable[[Spending], None]):
         self.privacy, self.spending, self._save = privacy, spending, save
         self.word_delta = WORDS_DELTA * privacy.delta / MOST_WORD_LISTS
+        # Whether this device lost its record during training, and with it who was held out.
+        self.split_again = False
         self._allocation: Allocation | None = None
 
     @cached_property
@@ -102,6 +109,10 @@ class Budget:
         """The planned steps that are spent, void ones included."""
         return self.spending.steps(self._admitted.training)
 
+    @property
+    def has_scored(self) -> bool:
+        return bool(self.spending.test_scores or self.spending.held_out_scores)
+
     def spent(self) -> float:
         return self.spending.epsilon(self.privacy.delta)
 
@@ -113,9 +124,16 @@ class Budget:
         return self.spending.with_steps(plan, ahead).epsilon(self.privacy.delta)
 
     def allocate(
-        self, people: Sequence[int], tested: int, values: int, steps: int | None, epochs: float | None
+        self,
+        people: Sequence[int],
+        tested: int,
+        values: int,
+        steps: int | None,
+        epochs: float | None,
     ) -> Allocation:
-        """A plan for sites of `people`, with `tested` in test sets, and at most `steps` or `epochs`."""
+        """A plan for sites of `people`, with `tested` in test sets, within `steps` and `epochs`."""
+        if self.has_scored:
+            raise self._exhausted()
         spending, whole = self.spending, self.whole_sigma
         if tested:
             least, most = TEST_SCORE_SHARES
@@ -146,23 +164,23 @@ class Budget:
             self._require(self.spending.with_steps(allocation.training, allocation.training.steps))
             self._allocation = allocation
 
-    def raise_to(self, spending: Spending) -> None:
-        if (raised := self.spending.most(spending)) != self.spending:
-            self._save(raised)
-            self.spending = raised
+    def catch_up(self, network: Spending) -> None:
+        """Take on what any member has recorded, since this device may have lost its own record."""
+        self.split_again |= bool(network.training and not self.spending.training)
+        self._raise_to(network)
 
     def spend_on_preprocessing(self, sigma: float, word_lists: int = 0) -> None:
         after = self.spending.plus(preprocessing=1 / (sigma * sigma), word_lists=word_lists)
         self._require(after)
         # The plan was admitted on what had been spent before.
         self._allocation = None
-        self.raise_to(after)
+        self._raise_to(after)
 
     def spend_on_step(self) -> Allocation:
         plan = self._admitted.training
-        if self.steps >= plan.steps:
+        if self.steps >= plan.steps or self.has_scored:
             raise self._exhausted()
-        self.raise_to(self.spending.with_steps(plan, self.steps + 1))
+        self._raise_to(self.spending.with_steps(plan, self.steps + 1))
         return self._admitted
 
     def spend_on_scores(self) -> float | None:
@@ -174,7 +192,7 @@ class Budget:
         if round(tried * allocation.scores_sigma * allocation.scores_sigma) >= tries:
             return None
         self._require(after := allocation.scored(spending))
-        self.raise_to(after)
+        self._raise_to(after)
         return allocation.scores_sigma
 
     @property
@@ -185,6 +203,11 @@ class Budget:
     def _admitted(self) -> Allocation:
         assert self._allocation is not None
         return self._allocation
+
+    def _raise_to(self, spending: Spending) -> None:
+        if (raised := self.spending.most(spending)) != self.spending:
+            self._save(raised)
+            self.spending = raised
 
     def _require(self, spending: Spending) -> None:
         too_many = spending.word_lists > MOST_WORD_LISTS

@@ -42,7 +42,7 @@ class PrivateGate(Gate):
         super().__init__(group)
         self.budget = budget
         # A peer that has lost its folder learns here what the run has spent.
-        budget.raise_to(all_reduce(group, "spending", budget.spending, Spending, Spending.most))
+        budget.catch_up(all_reduce(group, "spending", budget.spending, Spending, Spending.most))
         self._masks = Masks(group, budget.privacy.colluders, identity)
 
     def noise(self, share: float) -> float:
@@ -72,7 +72,12 @@ class PrivateGate(Gate):
         return sorted({word for words in told.values() for word in words})
 
     def allocate(
-        self, people: Sequence[int], tested: int, values: int, steps: int | None, epochs: float | None
+        self,
+        people: Sequence[int],
+        tested: int,
+        values: int,
+        steps: int | None,
+        epochs: float | None,
     ) -> Allocation:
         """The first member's plan for what is left, as `Budget.allocate` makes it."""
 
@@ -96,6 +101,9 @@ class PrivateGate(Gate):
     def noisy_scores(self, values: np.ndarray) -> np.ndarray | None:
         """Like `noisy_sum`, after training. None if void tries have used up the scores' budget."""
         sigma = self.budget.spend_on_scores()
+        if self.budget.split_again:
+            # Its held-out people may have been trained on, so they have no budget for scores.
+            values = np.zeros_like(values)
         return None if sigma is None else self._sum(Fact.SCORES, values, sigma)
 
     def _admit(self, fact: Fact) -> str:

@@ -3,9 +3,16 @@
 from collections import Counter
 from functools import cached_property
 from pathlib import Path
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, PrivateAttr, ValidationError, ValidationInfo, model_validator
+from pydantic import (
+    Field,
+    PrivateAttr,
+    ValidationError,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
 
 from dasgd_node.errors import InputError
 from dasgd_node.topology.data import Data
@@ -13,7 +20,7 @@ from dasgd_node.topology.fields import AnyCase, Count, Section, suggestion
 from dasgd_node.topology.graphs import GraphName, named_graph
 from dasgd_node.topology.model import Model
 from dasgd_node.topology.peers import Peer
-from dasgd_node.topology.settings import Algorithm, Network, Training
+from dasgd_node.topology.settings import Algorithm, Network, Privacy, Training
 from dasgd_node.topology.weights import Weights
 
 MAX_PEERS = 1024
@@ -42,8 +49,8 @@ class Topology(Section):
     edges: list[Edge] | None = None
     model: Model
     data: Data
-    privacy: Annotated[Literal["trusted"], AnyCase] | None = Field(
-        None, description="`trusted`: members may read one another's data."
+    privacy: Privacy | Literal["trusted"] | None = Field(
+        None, description="`{epsilon: 3}`, or `trusted` if members may read one another's data."
     )
     algorithm: Algorithm = Field(default_factory=lambda: Algorithm.model_validate({}))
     training: Training = Field(default_factory=lambda: Training.model_validate({}))
@@ -62,6 +69,11 @@ class Topology(Section):
     @property
     def quorum(self) -> int:
         return self.network.quorum or len(self.peers) // 2 + 1
+
+    @property
+    def budget(self) -> Privacy | None:
+        """The `privacy` section, if the run is differentially private."""
+        return self.privacy if isinstance(self.privacy, Privacy) else None
 
     @property
     def settles(self) -> bool:
@@ -103,8 +115,9 @@ class Topology(Section):
         if self.privacy is None and len(self.peers) > 1 and not public:
             raise InputError(
                 "the topology must state `privacy`, because a member can work out other members' "
-                "rows from the gradients that it receives. If all members may read one another's "
-                "data, as one owner's devices may, add `privacy: trusted`"
+                "rows from the gradients that it receives. Add `privacy: {epsilon: 3}` to hide "
+                "each person behind noise, at some cost in accuracy, or `privacy: trusted` if all "
+                "members may read one another's data, as one owner's devices may"
             )
 
     def resolve(self, path: str) -> Path:
@@ -125,6 +138,39 @@ class Topology(Section):
                     "but W must be symmetric; list the edge once"
                 )
         return edges
+
+    @field_validator("privacy", mode="wrap")
+    @classmethod
+    def _one_level(cls, given: Any, check: Any) -> Any:
+        """A union's errors would name both levels."""
+        if isinstance(given, dict | Privacy):
+            return Privacy.model_validate(given)
+        if str(given).strip().lower() != "trusted":
+            raise ValueError(f"'{given}' is neither `trusted` nor a budget like {{epsilon: 3}}")
+        return check("trusted")
+
+    @model_validator(mode="after")
+    def _check_privacy(self) -> Self:
+        if not self.budget:
+            return self
+        algorithm, training = self.algorithm, self.training
+        if not algorithm.spec.sums:
+            raise ValueError(
+                f"`{algorithm.name}` shows neighbours each peer's own vectors, so it cannot be "
+                "private; use the default algorithm, or `privacy: trusted`"
+            )
+        planned = {
+            **{f"algorithm.{key}": True for key in algorithm.model_fields_set - {"name", "settle"}},
+            "algorithm.settle": algorithm.settle is False,
+            "training.batch_size": training.batch_size != "auto",
+            "training.l2": training.l2 > 0,
+        }
+        if keys := sorted(key for key, given in planned.items() if given):
+            raise ValueError(
+                f"{', '.join(keys)}: a private run plans its own batch, stepsize and weight decay "
+                "from epsilon; drop that, or use `privacy: trusted`"
+            )
+        return self
 
     @model_validator(mode="after")
     def _check_peers(self, info: ValidationInfo) -> Self:

@@ -1,4 +1,4 @@
-"""The `algorithm`, `training` and `network` sections."""
+"""The `algorithm`, `training`, `network` and `privacy` sections."""
 
 from typing import Annotated, Any, Literal, Self
 
@@ -102,3 +102,11 @@ class Network(Section):
     quorum: Count | None = Field(None, description="Peers needed to go on. Default: a majority.")
     checkpoint_every: Positive = Field(60, description="Time between checkpoints.")
     certs: str = Field("certs", description="The folder of certificates and keys.")
+
+
+class Privacy(Section):
+    """Differential privacy for each person, against the other members and the model's users."""
+
+    epsilon: float = Field(ge=0.05, le=100, description="The whole run's budget. 3 is usual.")
+    delta: float = Field(1e-5, ge=1e-12, le=1e-2, description="Well under 1 / the people.")
+    colluders: Count = Field(1, description="How many members may pool what they see.")

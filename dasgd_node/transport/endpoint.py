@@ -47,14 +47,14 @@ class Endpoint:
         self._topology, self._mesh = topology, mesh
         self._timeout = topology.network.peer_timeout
         address = listening_address(topology.peer(mesh.me))
-        self._identity = Identity.load(topology.resolve(topology.network.certs), mesh.me)
+        self.identity = Identity.load(topology.resolve(topology.network.certs), mesh.me)
         self._service = Service(mesh, status, stop, self._timeout)
         self._diallers: list[Dialler] = []
         self._closed = threading.Event()
         self._server = None
         if address:
             calls = 2 * len(mesh.declared.rows[mesh.me]) + SPARE_CALLS
-            self._server = open_server(self._identity, address, calls)
+            self._server = open_server(self.identity, address, calls)
             self._server.add_generic_rpc_handlers([self._service.handler()])
             checks = health.HealthServicer()
             checks.set(SERVICE, health_pb2.HealthCheckResponse.SERVING)
@@ -70,7 +70,7 @@ class Endpoint:
                 leads = not me.listen or topology.ids.index(me.id) > topology.ids.index(peer.id)
                 self._diallers.append(
                     Dialler(
-                        mesh, handshake, self._identity, peer.id, peer.address, leads, self._timeout
+                        mesh, handshake, self.identity, peer.id, peer.address, leads, self._timeout
                     )
                 )
                 self._diallers[-1].start()

@@ -106,7 +106,7 @@ class StatusRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class StatusReply(_message.Message):
-    __slots__ = ("peer", "state", "iteration", "epoch", "last_iteration", "stepsize", "loss", "scores", "links", "members", "bytes_sent", "seconds", "hung")
+    __slots__ = ("peer", "state", "iteration", "epoch", "last_iteration", "stepsize", "loss", "scores", "links", "members", "bytes_sent", "seconds", "hung", "epsilon")
     class ScoresEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -134,6 +134,7 @@ class StatusReply(_message.Message):
     BYTES_SENT_FIELD_NUMBER: _ClassVar[int]
     SECONDS_FIELD_NUMBER: _ClassVar[int]
     HUNG_FIELD_NUMBER: _ClassVar[int]
+    EPSILON_FIELD_NUMBER: _ClassVar[int]
     peer: str
     state: str
     iteration: int
@@ -147,7 +148,8 @@ class StatusReply(_message.Message):
     bytes_sent: int
     seconds: float
     hung: bool
-    def __init__(self, peer: _Optional[str] = ..., state: _Optional[str] = ..., iteration: _Optional[int] = ..., epoch: _Optional[float] = ..., last_iteration: _Optional[int] = ..., stepsize: _Optional[float] = ..., loss: _Optional[float] = ..., scores: _Optional[_Mapping[str, float]] = ..., links: _Optional[_Mapping[str, str]] = ..., members: _Optional[_Iterable[str]] = ..., bytes_sent: _Optional[int] = ..., seconds: _Optional[float] = ..., hung: bool = ...) -> None: ...
+    epsilon: float
+    def __init__(self, peer: _Optional[str] = ..., state: _Optional[str] = ..., iteration: _Optional[int] = ..., epoch: _Optional[float] = ..., last_iteration: _Optional[int] = ..., stepsize: _Optional[float] = ..., loss: _Optional[float] = ..., scores: _Optional[_Mapping[str, float]] = ..., links: _Optional[_Mapping[str, str]] = ..., members: _Optional[_Iterable[str]] = ..., bytes_sent: _Optional[int] = ..., seconds: _Optional[float] = ..., hung: bool = ..., epsilon: _Optional[float] = ...) -> None: ...
 
 class StopRequest(_message.Message):
     __slots__ = ()

@@ -5,9 +5,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from cryptography import x509
 from cryptography.exceptions import InvalidSignature, UnsupportedAlgorithm
+from cryptography.hazmat.primitives import hashes
+from cryptography.hazmat.primitives.asymmetric import ec, padding, rsa
 from cryptography.hazmat.primitives.serialization import load_pem_private_key
 
 from dasgd_node.errors import InputError
@@ -85,6 +88,31 @@ class Identity:
             raise InputError(f"cannot use {path}: {why}")
         return cls(authority, certificate, key)
 
+    def sign(self, message: bytes) -> bytes:
+        key: Any = load_pem_private_key(self.key, None)
+        signature: bytes = key.sign(message, *_scheme(key.public_key()))
+        return signature
+
+    def verify(self, holder: str, certificate: bytes, message: bytes, signature: bytes) -> None:
+        """Raises ValueError unless `holder`, as this authority knows it, signed `message`."""
+        theirs = x509.load_pem_x509_certificate(certificate)
+        if why := fault(theirs, holder, x509.load_pem_x509_certificates(self.authority)):
+            raise ValueError(f"of its certificate, {why}")
+        key: Any = theirs.public_key()
+        try:
+            key.verify(signature, message, *_scheme(key))
+        except InvalidSignature:
+            raise ValueError("its signature does not match") from None
+
     @property
     def expires(self) -> datetime.datetime:
         return x509.load_pem_x509_certificate(self.certificate).not_valid_after_utc
+
+
+def _scheme(key: object) -> tuple[Any, ...]:
+    """What signing takes beside the message. Edwards curves take nothing."""
+    if isinstance(key, rsa.RSAPublicKey):
+        return padding.PSS(
+            padding.MGF1(hashes.SHA256()), padding.PSS.DIGEST_LENGTH
+        ), hashes.SHA256()
+    return (ec.ECDSA(hashes.SHA256()),) if isinstance(key, ec.EllipticCurvePublicKey) else ()

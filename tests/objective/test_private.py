@@ -12,10 +12,9 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, TensorDataset
 
 from dasgd_node import load_model, predict
-from dasgd_node.data.batches import in_chunks
+from dasgd_node.data.batches import Samples, in_chunks
 from dasgd_node.data.card import CARD, Card
 from dasgd_node.data.catalogue import given_source
-from dasgd_node.data.batches import Samples
 from dasgd_node.data.seeds import seed_everything
 from dasgd_node.data.spec import DataSpec
 from dasgd_node.errors import InputError
