@@ -1,9 +1,10 @@
 """Play seeded fault schedules over the in-memory transport.
 
-    python -m scripts.fault_schedules [--kind default|full-batch] [--count 1000] [--first 0]
+    python -m scripts.fault_schedules [--kind KIND] [--count 1000] [--first 0]
 
 None may hang, ban a peer or leave two models. At full batch the trackers must also sum to the
-gradients after every iteration, and the model must be the optimum of the last members.
+gradients after every iteration, and the model must be the optimum of the last members. Under
+privacy, every release must be on record and within the budget.
 """
 
 import argparse
@@ -14,9 +15,9 @@ from pathlib import Path
 
 import torch
 
-from tests.schedules import play_default, play_full_batch
+from tests.schedules import play_default, play_full_batch, play_private
 
-KINDS = {"default": play_default, "full-batch": play_full_batch}
+KINDS = {"default": play_default, "full-batch": play_full_batch, "private": play_private}
 
 
 def main() -> int:

@@ -1,6 +1,8 @@
 """Seeded runs of random faults. Each raises AssertionError if a promise breaks."""
 
+import json
 import random
+from collections import Counter
 
 import pytest
 
@@ -8,6 +10,8 @@ from dasgd_node.collectives import sum as tree_sum
 from dasgd_node.node import life
 from dasgd_node.node.pacing import Timed
 from dasgd_node.optim import sharding
+from dasgd_node.privacy.gate import Fact
+from dasgd_node.privacy.private_gate import PrivateGate
 from dasgd_node.topology.reading import parse_topology
 from tests import problems
 from tests.faults import QUICK, LineNetwork, Network
@@ -16,6 +20,8 @@ from tests.harness import ROOT, ring, summary
 GRAPHS = [("ring", 5), ("ring", 4), ("star", 4), ("exponential", 6)]
 # Seconds a parcel and a byte, at which the pace is 32 bits, 16, 8, and local steps with 32 and 8.
 WEATHERS = [(0, 0), (0, 5e-6), (0, 3e-5), (0.3, 0), (0.1, 3e-4)]
+# Phases in which a fault may fall, each with the event that brings it about.
+PHASES = [("a back-off", "spoil"), ("a stop", "stop")]
 
 
 class Faults:
@@ -96,11 +102,39 @@ def play_full_batch(seed, out):
     return network
 
 
-def play_default(seed, out, **sections):
+def play_default(seed, out):
     """The default method with minibatches and BatchNorm, at a pace that keeps changing."""
+    network = _play_minibatches(seed, out, problems.blobs(), PHASES)
+    ended = summary(out / "n0")
+    assert ended["backoffs"] or ended["stop_reason"] == "stopped" or ended["test_accuracy"] > 0.7
+    return network
+
+
+def play_private(seed, out):
+    """The same under privacy. No peer may make a release that its record does not show."""
+    released, release = Counter(), PrivateGate._release
+
+    def counted(gate, fact, *rest):
+        released[gate.me] += fact is Fact.GRADIENTS
+        release(gate, fact, *rest)
+
+    sections = problems.blobs(batch_size=None, iterations=40) | {"privacy": {"epsilon": 3}}
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_STATE_HOME", str(out / "state"))
+        patch.setattr(PrivateGate, "_release", counted)
+        # A private run never backs off.
+        network = _play_minibatches(seed, out, sections, PHASES[1:])
+    for peer in network.topology.ids:
+        (training,) = json.loads((out / peer / "budget.json").read_text())["spending"]["training"]
+        assert released[peer] <= training["count"] <= 40
+        assert summary(out / peer)["epsilon"] <= 3
+    return network
+
+
+def _play_minibatches(seed, out, sections, phases):
     draw = random.Random(seed)
     graph, count = draw.choice([*GRAPHS, ("ring", 3)])
-    document = ring(count, graph=graph, network=QUICK, **problems.blobs() | sections)
+    document = ring(count, graph=graph, network=QUICK, **sections)
     faults, events = Faults(draw, document), [(0, "weather", *draw.choice(WEATHERS))]
     if draw.random() < 0.7:
         events += [(0, "until", "training")]
@@ -109,7 +143,7 @@ def play_default(seed, out, **sections):
         events += [(0, "slow", draw.choice(faults.peers), draw.choice([0.001, 0.008]))]
         events += faults.one(draw.choice([0, 3, 20, 100]) + draw.randrange(20))
     events += faults.mended(60)
-    for phase, cause in (("a back-off", "spoil"), ("a stop", "stop")):
+    for phase, cause in phases:
         if draw.random() < 0.5:
             events += [(0, "until", "training"), (draw.randrange(60), cause, faults.peers[0])]
             events += [(0, "until", phase), *faults.one(draw.randrange(20 * count))]
@@ -123,6 +157,4 @@ def play_default(seed, out, **sections):
         patch.setattr(sharding, "LEAST_SHARD_VALUES", 100)
         network = handing_over(Network)(document, out, events + faults.mended(60), Timed.LINKS)
         require_one_model(network.run())
-    ended = summary(out / "n0")
-    assert ended["backoffs"] or ended["stop_reason"] == "stopped" or ended["test_accuracy"] > 0.7
     return network

@@ -1,0 +1,189 @@
+"""Whole runs under `privacy: {epsilon: ...}`."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+import torch
+
+import dasgd_node
+from dasgd_node.errors import InputError, StorageError
+from dasgd_node.node.life import Node
+from dasgd_node.privacy import masks, private_gate
+from dasgd_node.privacy.gate import Fact
+from dasgd_node.topology.reading import parse_topology
+from dasgd_node.transport.group import Group
+from tests import problems
+from tests.faults import QUICK, Network
+from tests.harness import ROOT, metrics, over_grpc, ring, simulated, summary
+from tests.node.test_checkpoints import interrupt
+from tests.schedules import play_private, require_one_model
+
+PRIVATE = {"privacy": {"epsilon": 3}}
+
+
+def blobs(count=3, **training):
+    sections = problems.blobs(**{"batch_size": None, "iterations": 30} | training)
+    return ring(count, network=QUICK, **sections, **PRIVATE)
+
+
+def spending(folder):
+    return json.loads((folder / "budget.json").read_text())["spending"]
+
+
+def steps(folder):
+    return spending(folder)["training"][0]["count"]
+
+
+def test_a_default_run_over_grpc_learns_and_spends_its_budget_and_no_more(tmp_path):
+    over_grpc(blobs(iterations=None) | {"network": {}}, tmp_path)
+    ended = summary(tmp_path / "n1")
+    assert 2.9 < ended["epsilon"] <= 3
+    assert (ended["delta"], ended["stop_reason"]) == (1e-5, "budget")
+    assert steps(tmp_path / "n1") == ended["iterations"] == ended["stopped_at"]
+    assert np.mean([summary(tmp_path / f"n{i}")["local_test_accuracy"] for i in range(3)]) > 0.8
+    assert len({path.read_bytes() for path in tmp_path.glob("*/model.safetensors")}) == 1
+    shown = [row["epsilon"] for row in metrics(tmp_path / "n1")]
+    assert shown == sorted(shown)
+    assert shown[-1] == pytest.approx(ended["epsilon"])
+
+
+def test_two_runs_with_one_seed_differ_and_add_to_the_tally(tmp_path):
+    for name in ("first", "second"):
+        simulated(blobs(), tmp_path / name)
+    first, second = (summary(tmp_path / name / "n0") for name in ("first", "second"))
+    assert len({path.read_bytes() for path in tmp_path.glob("*/n0/model.safetensors")}) == 2
+    assert first["tally"] == {"epsilon": first["epsilon"], "runs": 1}
+    assert second["tally"]["runs"] == 2
+    assert 2**0.5 * second["epsilon"] < second["tally"]["epsilon"] < 2 * second["epsilon"]
+
+
+def test_only_public_facts_and_noisy_sums_leave_and_no_status_has_a_loss(tmp_path, monkeypatch):
+    tags, send, statuses, report = set(), Group.send, [], Node._report
+    monkeypatch.setattr(Group, "send", lambda *call: tags.add(call[2]) or send(*call))
+    monkeypatch.setattr(
+        Node, "_report", lambda n, row: (report(n, row), statuses.append(n.status()))
+    )
+    simulated(blobs(), tmp_path)
+    told = {tag for tag in tags if tag.upper() in Fact.__members__}
+    assert told == {"settings", "sizes", "state", "gradients", "scores"}
+    assert not any(status.HasField("loss") or status.scores for status in statuses)
+    assert not any("test_loss" in row for row in metrics(tmp_path / "n0"))
+
+
+def test_a_word_that_one_person_holds_is_in_no_other_sites_folder(tmp_path):
+    random = np.random.default_rng(0)
+    for site in range(3):
+        lines = ["patient,diagnosis,dose,outcome"]
+        for person in range(300):
+            kind = random.choice(["flu", "cold"])
+            row = f"P{site}-{person:04},{kind},{random.normal():.3f},{'yes' if kind == 'flu' else 'no'}"
+            lines += [row] * 2
+        # Many rows of one person, in an input and in the target.
+        lines += [f"P0-9999,zebrapox,0.{n},quaggaitis" for n in range(40)] * (site == 0)
+        (tmp_path / f"{site}.csv").write_text("\n".join(lines))
+    peers = [{"id": f"n{site}", "data": {"path": f"{site}.csv"}} for site in range(3)]
+    data = {"name": "csv", "target": "outcome"}
+    document = ring(peers=peers, data=data, privacy={"epsilon": 8})
+    simulated(document, tmp_path / "out", folder=tmp_path)
+    for path in (tmp_path / "out").glob("n[12]/*.*"):
+        assert not any(word in path.read_bytes() for word in (b"zebrapox", b"quagga", b"P0-"))
+    rows = [{"diagnosis": kind, "dose": 0} for kind in ("flu", "cold")]
+    assert dasgd_node.predict(tmp_path / "out" / "n1", rows) == ["yes", "no"]
+
+
+def test_after_a_loss_the_rest_add_more_noise_and_no_mask_is_used_again(tmp_path, monkeypatch):
+    keys, keystream, noises, masked_mean = [], masks._keystream, {}, private_gate.masked_mean
+    monkeypatch.setattr(masks, "_keystream", lambda key, n: keys.append(key) or keystream(key, n))
+
+    def noted(group, tag, pieces, *rest):
+        if tag == "gradients":
+            noises.setdefault(len(group.members), []).extend(p.values for p in pieces)
+        masked_mean(group, tag, pieces, *rest)
+
+    monkeypatch.setattr(private_gate, "masked_mean", noted)
+    monkeypatch.setattr(
+        "dasgd_node.objective.private.PrivateGradients.sum", lambda _, x, *rest: (0 * x, None)
+    )
+    events = [(0, "until", "training"), (60, "kill", "n3")]
+    assert not Network(blobs(4, iterations=100), tmp_path, events).run().errors
+    sigma = spending(tmp_path / "n0")["training"][0]["sigma"]
+    for members in (4, 3):
+        assert float(torch.cat(noises[members]).std()) == pytest.approx(
+            sigma / (members - 1) ** 0.5, rel=0.03
+        )
+    # The two ends of a pair make each mask.
+    assert max(np.unique(np.array(keys), return_counts=True)[1]) == 2
+
+
+def test_steps_that_a_crash_of_all_peers_undid_stay_spent(tmp_path):
+    document = blobs() | {"network": QUICK | {"checkpoint_every": 1e9}}
+    crash = [(0, "until", "training"), (40, "kill", "n0"), (0, "kill", "n1"), (0, "kill", "n2")]
+    Network(document, tmp_path, crash).run()
+    spent = max(steps(tmp_path / f"n{index}") for index in range(3))
+    assert 5 < spent < 25
+    require_one_model(Network(document | {"network": {}}, tmp_path).run())
+    assert [row["iteration"] for row in metrics(tmp_path / "n0")] == [*range(spent, 31)]
+    assert steps(tmp_path / "n0") == 30
+
+
+def test_a_peer_that_lost_its_folder_learns_what_was_spent_and_gives_no_scores(
+    tmp_path, monkeypatch
+):
+    interrupt(blobs(), tmp_path, 10)
+    shutil.rmtree(tmp_path / "n2")
+    given, noisy_sum = {}, private_gate.PrivateGate._sum
+
+    def noted(gate, fact, values, sigma):
+        given[gate.me] = values.any()
+        return noisy_sum(gate, fact, values, sigma)
+
+    monkeypatch.setattr(private_gate.PrivateGate, "_sum", noted)
+    simulated(blobs() | {"network": {}}, tmp_path)
+    assert spending(tmp_path / "n2") == spending(tmp_path / "n0")
+    assert summary(tmp_path / "n2")["tally"]["runs"] == 1
+    assert given == {"n0": True, "n1": True, "n2": False}
+
+
+def test_deleting_the_checkpoints_does_not_renew_the_budget(tmp_path):
+    simulated(blobs(), tmp_path)
+    for path in tmp_path.glob("*/*.safetensors"):
+        path.unlink()
+    with pytest.raises(InputError, match="cannot afford to go on"):
+        simulated(blobs(), tmp_path)
+
+
+@pytest.mark.parametrize("privacy", ["trusted", {"epsilon": 8}])
+def test_a_private_run_resumes_at_no_other_level(tmp_path, privacy):
+    interrupt(blobs(), tmp_path, 3)
+    with pytest.raises(StorageError, match=r"privacy\.\w+ differs"):
+        simulated(blobs() | {"privacy": privacy}, tmp_path)
+
+
+def test_a_damaged_record_of_spending_stops_the_run(tmp_path):
+    interrupt(blobs(), tmp_path, 3)
+    (tmp_path / "n1" / "budget.json").write_text("{")
+    with pytest.raises(StorageError, match=r"budget\.json is damaged"):
+        simulated(blobs(), tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("sections", "message"),
+    [
+        ({"algorithm": "paper"}, "`paper` shows neighbours each peer's own vectors"),
+        ({"training": {"batch_size": 32}}, "training.batch_size: a private run plans its own"),
+        ({"algorithm": {"initial_stepsize": 1}}, "algorithm.initial_stepsize: a private run"),
+        ({"privacy": 3}, "neither `trusted` nor a budget"),
+        ({"privacy": {"epsilon": 0}}, "privacy.epsilon: should be greater"),
+        ({"privacy": {"epsilom": 3}}, "did you mean 'epsilon'"),
+    ],
+)
+def test_what_cannot_be_private_is_refused_with_the_cause(sections, message):
+    with pytest.raises(InputError, match=message):
+        parse_topology(ring(**PRIVATE | sections), ROOT)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_a_random_schedule_of_faults_ends_with_one_model_within_the_budget(tmp_path, seed):
+    assert play_private(seed, tmp_path).frames
