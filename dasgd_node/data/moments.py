@@ -22,6 +22,7 @@ MAX_COLUMNS = 1024
 # A zoom counts values within this many deviations of the mean so far.
 WINDOW = 4.0
 MAX_ZOOMS = 6
+MAX_BINS = 64
 # How far the shapes that are fitted may be from a real histogram, as a fraction of the people.
 MISFIT = 0.02
 # With more noise than this fraction of the people, columns' magnitudes are often missed.
@@ -77,6 +78,8 @@ class Scale(BaseModel):
     gaps: float
     # Whether the values lie closer together than the histograms have resolved.
     narrow: bool
+    # Whether noise leaves even their magnitude open.
+    doubtful: bool
 
     @property
     def nonzero(self) -> float:
@@ -93,6 +96,30 @@ def noisy_scales(counter: NoisyCounter, columns: Sequence[np.ndarray], most: flo
     if len(columns) > MAX_COLUMNS:
         some = np.column_stack(columns[:: len(columns) // 256])
         return noisy_scales(counter, [some], most) * len(columns)
+    scales, spent = _magnitudes(counter, columns, most)
+    for zoom in range(MAX_ZOOMS):
+        if not (narrow := [place for place, scale in enumerate(scales) if scale.narrow]):
+            break
+        root = len(narrow) ** 0.5
+        share = counter.share_for(0.02 / root, 0.35 * (most - spent))
+        # The less noise there is, the more bins the people can be spread over.
+        fitting = int(np.clip(counter.total / (counter.gate.noise(share) * root), 12, MAX_BINS))
+        # Values that were in one bin twice over are likely to be closer still.
+        bins = MAX_BINS if zoom else fitting
+        counts = [counter.histogram(_bins(columns[p], scales[p], bins), bins) for p in narrow]
+        fractions, noise, share = counter.release(Fact.MOMENTS, counts, 0.02, share)
+        for place, scale in zip(
+            narrow, _fit_zoom([scales[p] for p in narrow], fractions, noise), strict=True
+        ):
+            scales[place] = scale
+        scales, spent = counter.adopt(scales, list[Scale]), spent + share
+    return _corrected(counter, columns, list(map(_with_zeros, scales)), most - spent)
+
+
+def _magnitudes(
+    counter: NoisyCounter, columns: Sequence[np.ndarray], most: float
+) -> tuple[list[Scale], float]:
+    """First estimates, and the share spent. Columns that stay in doubt are counted again."""
     counts = [counter.histogram(_octaves(column), _GAP + 1) for column in columns]
     fractions, noise, spent = counter.release(Fact.MOMENTS, counts, 0.004, 0.45 * most)
     if noise > DOUBTFUL_NOISE:
@@ -102,22 +129,19 @@ def noisy_scales(counter: NoisyCounter, columns: Sequence[np.ndarray], most: flo
             counter.total,
             len(columns),
         )
-    scales = counter.adopt(_fit_magnitudes(fractions, noise), list[Scale])
-    for _ in range(MAX_ZOOMS):
-        if not (narrow := [place for place, scale in enumerate(scales) if scale.narrow]):
+    noises = np.full(len(columns), noise)
+    scales = counter.adopt(_fit_magnitudes(fractions, noises), list[Scale])
+    for _ in range(2):
+        if not (again := [place for place, scale in enumerate(scales) if scale.doubtful]):
             break
-        root = len(narrow) ** 0.5
-        share = counter.share_for(0.02 / root, 0.35 * (most - spent))
-        # The less noise there is, the more bins the people can be spread over.
-        bins = int(np.clip(counter.total / (counter.gate.noise(share) * root), 12, 48))
-        counts = [counter.histogram(_bins(columns[p], scales[p], bins), bins) for p in narrow]
-        fractions, noise, share = counter.release(Fact.MOMENTS, counts, 0.02, share)
-        for place, scale in zip(
-            narrow, _fit_zoom([scales[p] for p in narrow], fractions, noise), strict=True
-        ):
-            scales[place] = scale
-        scales, spent = counter.adopt(scales, list[Scale]), spent + share
-    return _corrected(counter, columns, list(map(_with_zeros, scales)), most - spent)
+        chosen = [counts[place] for place in again]
+        more, noise, share = counter.release(Fact.MOMENTS, chosen, 0.08, 0.45 * (most - spent))
+        weights = noises[again] ** 2 / (noises[again] ** 2 + noise**2)
+        fractions[again] += weights[:, None] * (more - fractions[again])
+        noises[again] = noise * np.sqrt(weights)
+        scales = counter.adopt(_fit_magnitudes(fractions, noises), list[Scale])
+        spent += share
+    return scales, spent
 
 
 def _octaves(values: np.ndarray) -> np.ndarray:
@@ -136,7 +160,7 @@ def _standardised(values: np.ndarray, scale: Scale) -> np.ndarray:
     return np.subtract(values, scale.mean, dtype=np.float64) / scale.deviation
 
 
-def _fit_magnitudes(fractions: np.ndarray, noise: float) -> list[Scale]:
+def _fit_magnitudes(fractions: np.ndarray, noise: np.ndarray) -> list[Scale]:
     """Weigh log-normal and normal shapes of every size against the histograms."""
     normal = ndtri((np.arange(64) + 0.5) / 64)
     skewed = [2 ** (width * normal) for width in (0.1, 0.25, 0.5, 0.8, 1.2, 1.8)]
@@ -151,7 +175,7 @@ def _fit_magnitudes(fractions: np.ndarray, noise: float) -> list[Scale]:
         np.where(fractions[:, code] > 3.5 * noise, fractions[:, code].clip(max=1), 0)
         for code in (_ZERO, _GAP)
     )
-    fit = _log_likelihood(fractions[:, :_ZERO], expected, 1 - zeros - gaps, noise)
+    fit = _log_likelihood(fractions[:, :_ZERO], expected, 1 - zeros - gaps, noise[:, None])
     # Most quantities are within a few powers of ten of 1, and many are 1 where they are not 0.
     prior = np.outer(usual, (1 + ((powers - 2) / 8) ** 2) ** -2.5)
     prior[0, 3 * OCTAVES] += 0.05 * prior.sum()
@@ -162,9 +186,15 @@ def _fit_magnitudes(fractions: np.ndarray, noise: float) -> list[Scale]:
         others = (belief.sum(0) - belief).clip(0)
         belief = softmax(fit + np.log(10 * prior + others), axis=1)
     means, deviations = _medians(belief, samples.mean(1), samples.std(1))
+    narrow = (deviations < 0.25 * np.abs(means)) & (zeros < 0.1)
+    sizes = np.log2(np.hypot(samples.mean(1), samples.std(1)))
+    near = np.abs(sizes - np.log2(np.hypot(means, deviations))[:, None]) < 1.5
+    doubtful = ((belief * near).sum(1) < 0.9) & (zeros + gaps < 0.5)
     return [
-        Scale(mean=m, deviation=d, zeros=z, gaps=g, narrow=bool(d < 0.25 * abs(m) and z < 0.1))
-        for m, d, z, g in zip(means, deviations, zeros, gaps, strict=True)
+        Scale(mean=m, deviation=d, zeros=z, gaps=g, narrow=bool(n), doubtful=bool(unsure))
+        for m, d, z, g, n, unsure in zip(
+            means, deviations, zeros, gaps, narrow, doubtful, strict=True
+        )
     ]
 
 
@@ -194,7 +224,7 @@ def _fit_zoom(scales: Sequence[Scale], fractions: np.ndarray, noise: float) -> l
 
 
 def _log_likelihood(
-    found: np.ndarray, expected: np.ndarray, mass: np.ndarray, noise: float
+    found: np.ndarray, expected: np.ndarray, mass: np.ndarray, noise: np.ndarray | float
 ) -> np.ndarray:
     """Of each row of `found`, if it were its `mass` times each row of `expected`, plus noise."""
     mass = mass.clip(MISFIT)[:, None].astype(expected.dtype)
