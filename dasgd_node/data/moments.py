@@ -190,6 +190,8 @@ def _fit_magnitudes(fractions: np.ndarray, noise: np.ndarray) -> list[Scale]:
     sizes = np.log2(np.hypot(samples.mean(1), samples.std(1)))
     near = np.abs(sizes - np.log2(np.hypot(means, deviations))[:, None]) < 1.5
     doubtful = ((belief * near).sum(1) < 0.9) & (zeros + gaps < 0.5)
+    # The first zoom must cover the whole power of two, wherever in it the fit has landed.
+    deviations = np.where(narrow, np.maximum(deviations, 0.2 * np.abs(means)), deviations)
     return [
         Scale(mean=m, deviation=d, zeros=z, gaps=g, narrow=bool(n), doubtful=bool(unsure))
         for m, d, z, g, n, unsure in zip(
@@ -211,15 +213,20 @@ def _fit_zoom(scales: Sequence[Scale], fractions: np.ndarray, noise: float) -> l
     means, deviations = _medians(softmax(fit - centres**2 / 4, axis=1), centres, spreads)
     # A peak that leaves many people out is one common value, and not the whole column.
     peaked = (fractions[:, 1:] + fractions[:, :-1]).max(1) > 0.9 * nonzero - 3 * noise
+    narrow = peaked & (deviations < 0.5 * width)
+    # The outer bins have no end. If most people are in one, look further out on that side.
+    side = np.diff((fractions[:, [0, -1]] > (0.5 * nonzero + noise)[:, None]).astype(int))[:, 0]
+    means = np.where(side, 2 * WINDOW * side, means)
+    deviations, narrow = np.where(side, 1.5, deviations), narrow | (side != 0)
     return [
         scale.model_copy(
             update={
                 "mean": float(scale.mean + mean * scale.deviation),
                 "deviation": float(max(deviation, 0.4 * width) * scale.deviation),
-                "narrow": bool(peak and deviation < 0.5 * width),
+                "narrow": bool(again),
             }
         )
-        for scale, mean, deviation, peak in zip(scales, means, deviations, peaked, strict=True)
+        for scale, mean, deviation, again in zip(scales, means, deviations, narrow, strict=True)
     ]
 
 

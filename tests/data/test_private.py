@@ -84,6 +84,14 @@ def test_many_people_give_nearly_exact_scales_and_show_the_gaps():
     assert [scale.gaps > 0 for scale in scales] == [name == "often missing" for name in COLUMNS]
 
 
+def test_close_values_are_found_at_either_end_of_a_power_of_two():
+    random = np.random.RandomState(0)
+    columns = [random.normal(mean, 0.05, 300) for mean in np.linspace(11.5, 22.5, 6)]
+    for seed in range(5):
+        shifts, factors = errors(columns, scales_of(columns, seed))
+        assert shifts.max() < 1 and factors.max() < 1.5
+
+
 def test_a_few_wild_cells_and_a_constant_column_do_no_harm():
     values = np.random.RandomState(0).normal(50, 10, 2000)
     values[:5] = 1e90, -1e12, -999_999, 1e12, 1e-300
