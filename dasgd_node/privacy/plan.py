@@ -24,6 +24,9 @@ FEW_GRADIENTS = 200_000
 DRIFT = 0.2
 # A layer's weights shrink as the fourth root of their number, and so must a larger model's drift.
 SMALL_MODEL_VALUES = 30_000
+# With more signal than this for each value, distance limits a model and noise does not.
+AMPLE_SIGNAL_A_VALUE = 8
+MAX_DRIFT = 1.0
 # The noise multiplier is found to within this factor.
 SIGMA_PRECISION = 1.002
 
@@ -61,7 +64,8 @@ def plan_training(
         if size is not None and not size > 0:
             raise InputError(f"a private run needs a positive number of {name}, not {size}")
     whole = accountant.gaussian_sigma(epsilon, delta)
-    steps = round(STEPS_PER_ROOT_SIGNAL * math.sqrt(people / whole))
+    signal = people / whole
+    steps = round(STEPS_PER_ROOT_SIGNAL * math.sqrt(signal))
     steps = min(max(steps, MIN_STEPS), MAX_STEPS, max_steps or MAX_STEPS)
     epochs = min(
         AMPLE_SIGMA * math.sqrt(steps) / whole,
@@ -70,6 +74,7 @@ def plan_training(
     )
     rate = min(epochs / steps, 1.0)
     drift = DRIFT * min(1.0, SMALL_MODEL_VALUES / values) ** 0.25
+    drift = min(drift * math.sqrt(max(1.0, signal / values / AMPLE_SIGNAL_A_VALUE)), MAX_DRIFT)
     sigma = _least_sigma(epsilon, delta, other, rate, steps)
     # A run that the user cut short takes no longer strides than the shortest planned one.
     return Plan(steps, rate, sigma, drift / math.sqrt(max(steps, MIN_STEPS)))

@@ -30,3 +30,8 @@ def test_a_budget_that_is_already_spent_is_refused():
 def test_a_run_without_people_is_refused():
     with pytest.raises(InputError, match="number of people"):
         plan_training(1, DELTA, 0, 100)
+
+
+def test_smaller_models_take_longer_steps():
+    tiny, usual, large = (plan_training(3, DELTA, 20_000, n).stepsize for n in (100, 10**4, 10**7))
+    assert tiny > usual > large
