@@ -226,6 +226,12 @@ class Samples:
         return in_chunks(test, rows, self._evaluation_size)
 
     @property
+    def examples(self) -> Examples:
+        """All training samples, as this process reads them without workers."""
+        train = self._data.train
+        return train.examples if isinstance(train, Workers) else train
+
+    @property
     def has_test(self) -> bool:
         return self._data.test is not None
 

@@ -86,17 +86,17 @@ class Workers:
     """Examples that `count` processes read, each one request at a time."""
 
     def __init__(self, examples: Examples, count: int, init: Callable[[int], None] | None) -> None:
-        self._examples, self._count = examples, count
+        self.examples, self._count = examples, count
         with blaming("the data cannot be sent to workers; use none, or open files on first use"):
             self._packed = pack((examples, init))
         self._all: list[_Worker] = []
         self._busy: dict[Request, _Worker] = {}
 
     def __len__(self) -> int:
-        return len(self._examples)
+        return len(self.examples)
 
     def take(self, rows: np.ndarray, training: bool) -> Any:
-        return self._examples.take(rows, training)
+        return self.examples.take(rows, training)
 
     def answer(self, requests: Iterable[Request]) -> Any:
         """The batch for the first request. Work begins on those that follow."""

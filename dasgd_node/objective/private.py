@@ -21,10 +21,8 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 from torch.utils.data import default_collate
 
-from dasgd_node.data.batches import Batch, Samples, in_chunks
+from dasgd_node.data.batches import Batch, in_chunks
 from dasgd_node.data.seeds import seed_everything, seed_torch
-from dasgd_node.data.source import Examples
-from dasgd_node.data.workers import Workers
 from dasgd_node.errors import InputError, blaming
 from dasgd_node.objective.batchnorm import enter_training
 from dasgd_node.objective.flat import digest
@@ -63,7 +61,7 @@ class PrivateGradients:
         self._model = model = learner.model
         if not model.private:
             raise ValueError("the Learner was not prepared for private training")
-        examples = _training_examples(learner.samples)
+        examples = learner.samples.examples
         trial = learner.samples.trial()
 
         def read(rows: np.ndarray) -> Batch:
@@ -256,11 +254,6 @@ def _by_person(batch: Batch, count: int) -> tuple[list[Tensor], Callable[[list[T
         return Batch(args, kwargs, target, batch.rows[:size])
 
     return [leaf.unflatten(0, (count, size)) for leaf in leaves], batch_of
-
-
-def _training_examples(samples: Samples) -> Examples:
-    examples = samples._data.train
-    return examples._examples if isinstance(examples, Workers) else examples
 
 
 class _ValueCount(TorchFunctionMode):

@@ -117,15 +117,15 @@ class Auto(Method[AutoMemory]):
 
 
 class PrivateAuto(Auto):
-    """The same direction from one noisy sum an iteration, at the plan's stepsize.
+    """Adam's direction from one noisy sum an iteration, at the plan's stepsize.
 
-    Line 16's second gradient would measure only noise, and nothing else may depend on the data.
+    Line 16's second gradient would measure only noise, and orthogonalising gains nothing on it.
     """
 
     backs_off = paced = False
 
     def __init__(self, problem: Problem) -> None:
-        super().__init__(problem)
+        super().__init__(replace(problem, shards=[replace(s, shape=None) for s in problem.shards]))
         self.max_stepsize = self.initial_stepsize
 
     def begin(self, state: Iterate[AutoMemory], it: Iteration) -> Iterate[AutoMemory]:

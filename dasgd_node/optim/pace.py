@@ -64,8 +64,8 @@ def choose_pace(
     per_bit = values * max(timing.per_byte for timing in timings) / 8
 
     def transfer(bits: int) -> float:
-        # Sums need room for carries, so only the way down can be as narrow as 8 bits.
-        return (max(bits, 16) + bits) * per_bit
+        # Sums need room for carries, so the way up is twice as wide.
+        return (min(2 * bits, 32) + bits) * per_bit
 
     bits = 16 if rounds and all(timing.coarse for timing in timings) else 32
     while rounds and bits > 8 and transfer(bits) > max(ROUNDING_SECONDS, ROUNDING_SHARE * busy):

@@ -84,10 +84,11 @@ def model_pieces(
 ) -> list[Piece]:
     """A vector like x, to be overwritten with the results. `bits` under 32 allows rounding.
 
-    Only matrices go up rounded. Adam's scaling would magnify the errors of other small values.
+    Matrices go up in twice `bits`, which leaves room for carries and spikes. The rest goes up
+    whole, since Adam's scaling would magnify the errors of its small values.
     """
     full = 8 * vector.element_size()
-    narrow = bits < 32 and len(gate.members) <= MOST_MEMBERS_AT_16_BITS
+    narrow = bits == 8 and len(gate.members) <= MOST_MEMBERS_AT_16_BITS
     owners = gate.owners(tuple(shard.size for shard in shards))
     return [
         Piece(

@@ -5,6 +5,8 @@ function does that itself.
 """
 
 import functools
+import importlib
+import logging
 import math
 import warnings
 from collections import Counter
@@ -78,6 +80,7 @@ def _require_delta(delta: float) -> None:
 
 @functools.lru_cache(maxsize=256)
 def _least_bound(history: History, delta: float) -> float:
+    _import_opacus()
     # Opacus warns of the logarithms of zero and the extreme orders that it then copes with.
     with warnings.catch_warnings(action="ignore"), np.errstate(all="ignore"):
         bound = _without_sampling(history, delta)
@@ -86,6 +89,16 @@ def _least_bound(history: History, delta: float) -> float:
             if NUMERICAL_RANGE[0] < bound < NUMERICAL_RANGE[1] and history[0][1] < 1:
                 bound = min(bound, _numerical(history, delta, bound))
     return max(float(bound), 0.0)
+
+
+@functools.cache
+def _import_opacus() -> None:
+    """Opacus sets up the root logger as it is imported, unless that has a handler already."""
+    logging.root.addHandler(handler := logging.NullHandler())
+    try:
+        importlib.import_module("opacus")
+    finally:
+        logging.root.removeHandler(handler)
 
 
 def _without_sampling(history: History, delta: float) -> float:

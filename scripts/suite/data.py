@@ -15,11 +15,11 @@ from pydoc_data.topics import topics
 import numpy as np
 import torch
 from PIL import Image
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
 from torch.utils.data import TensorDataset
 
-from .models import ALPHABET, CONTEXT, frozen_resnet_trunk
+from .models import ALPHABET, CONTEXT, frozen_resnet_body, frozen_resnet_trunk
 
 Split = tuple[TensorDataset, TensorDataset]
 Tensors = tuple[Tensor, Tensor, Tensor, Tensor]  # train inputs and targets, then test
@@ -54,9 +54,20 @@ def cifar10(train_size: int) -> Split:
 
 
 def cifar10_resnet_features(train_size: int, test_size: int) -> Split:
-    """CIFAR-10 at 64x64 after the frozen half of ResNet-18, as (N, 128, 8, 8).
+    """CIFAR-10 at 64x64 after the frozen half of ResNet-18, as (N, 128, 8, 8)."""
+    name = f"cifar10-resnet-{train_size}-{test_size}"
+    return _cifar10_through(frozen_resnet_trunk, 64, name, train_size, test_size)
 
-    Without augmentation a frozen layer gives the same output every epoch, so computing it once
+
+def cifar10_resnet_embeddings() -> Split:
+    """All of CIFAR-10 at 96x96 after all of ResNet-18 but its head, as (N, 512)."""
+    return _cifar10_through(frozen_resnet_body, 96, "cifar10-embeddings", 50_000, 10_000)
+
+
+def _cifar10_through(
+    build: Callable[[], nn.Module], side: int, name: str, train_size: int, test_size: int
+) -> Split:
+    """Without augmentation a frozen layer gives the same output every epoch, so computing it once
     changes nothing but the time a run takes.
     """
 
@@ -65,18 +76,14 @@ def cifar10_resnet_features(train_size: int, test_size: int) -> Split:
         images, labels = _cifar10_part(name, size)
         imagenet_mean = torch.tensor([0.485, 0.456, 0.406]).view(3, 1, 1)
         imagenet_std = torch.tensor([0.229, 0.224, 0.225]).view(3, 1, 1)
-        images = (images / 255 - imagenet_mean) / imagenet_std
-        trunk = frozen_resnet_trunk()
+        images, frozen = (images / 255 - imagenet_mean) / imagenet_std, build()
         features = [
-            trunk(functional.interpolate(batch, size=64, mode="bilinear"))
+            frozen(functional.interpolate(batch, size=side, mode="bilinear"))
             for batch in images.split(100)
         ]
         return torch.cat(features), labels
 
-    def encode() -> Tensors:
-        return *part("train", train_size), *part("test", test_size)
-
-    tensors = _cached(f"cifar10-resnet-{train_size}-{test_size}", encode)
+    tensors = _cached(name, lambda: (*part("train", train_size), *part("test", test_size)))
     return TensorDataset(*tensors[:2]), TensorDataset(*tensors[2:])
 
 

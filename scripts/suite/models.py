@@ -86,6 +86,13 @@ def frozen_resnet_trunk() -> nn.Module:
     return nn.Sequential(net.conv1, net.bn1, net.relu, net.maxpool, net.layer1, net.layer2).eval()
 
 
+def frozen_resnet_body() -> nn.Module:
+    """Pretrained ResNet-18 without its head."""
+    net = _pretrained_resnet18()
+    net.fc = nn.Identity()
+    return net.to(memory_format=torch.channels_last).eval()
+
+
 def resnet_top() -> nn.Module:
     """Pretrained `layer3` under a new head. `layer4` is left out: it has 8 of the 11M weights."""
     net = _pretrained_resnet18()

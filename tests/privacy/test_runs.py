@@ -78,7 +78,8 @@ def test_a_word_that_one_person_holds_is_in_no_other_sites_folder(tmp_path):
         lines = ["patient,diagnosis,dose,outcome"]
         for person in range(300):
             kind = random.choice(["flu", "cold"])
-            row = f"P{site}-{person:04},{kind},{random.normal():.3f},{'yes' if kind == 'flu' else 'no'}"
+            outcome = "yes" if kind == "flu" else "no"
+            row = f"P{site}-{person:04},{kind},{random.normal():.3f},{outcome}"
             lines += [row] * 2
         # Many rows of one person, in an input and in the target.
         lines += [f"P0-9999,zebrapox,0.{n},quaggaitis" for n in range(40)] * (site == 0)
