@@ -4,11 +4,13 @@ import json
 from pathlib import Path
 from typing import Any
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, TypeAdapter, ValidationError
 
 from dasgd_node.errors import InputError
 
 CARD = "model.json"
+# What this site calls the classes whose names privacy has withheld. It is no part of the model.
+OWN_CLASSES = "classes.json"
 # The folder of the model factory's source files.
 CODE = "code"
 # Format 2 adds hashed categories and clipped inputs, which a reader of format 1 would pass over.
@@ -47,3 +49,13 @@ class Card(BaseModel):
             raise InputError(f"cannot read {folder / CARD}: {error.strerror}") from None
         except (ValueError, ValidationError, KeyError, TypeError):
             raise InputError(f"{folder / CARD} is damaged; copy it again from any peer") from None
+
+    def with_own_classes(self, folder: Path) -> "Card":
+        """For predictions at the site whose folder this is."""
+        if not (self.classes and (path := folder / OWN_CLASSES).is_file()):
+            return self
+        try:
+            own = TypeAdapter(dict[str, str]).validate_json(path.read_bytes())
+        except (OSError, ValidationError):
+            raise InputError(f"{path} must be a JSON object from names to names") from None
+        return self.model_copy(update={"classes": [own.get(name, name) for name in self.classes]})

@@ -1,7 +1,7 @@
 """What CSV files, image folders and .npz files have in common: classes, and who trains on what."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -90,6 +90,9 @@ class FileSource(Source, Generic[Content, Encoding]):
 
     def names(self) -> list[str]:
         return [str(self.topology.resolve(str(self.spec.path)).resolve()), self.train.digest]
+
+    def own_class_names(self, classes: Sequence[str]) -> dict[str, str]:
+        return self.train.target.own_names(classes, self.spec.match_case)
 
     def shared_settings(self) -> dict[str, str]:
         return {key: str(getattr(self.spec, key)) for key in _SAME_EVERYWHERE}

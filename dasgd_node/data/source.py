@@ -67,6 +67,10 @@ class Source:
         """The path and the digest of data that is in files."""
         return []
 
+    def own_class_names(self, classes: Sequence[str]) -> dict[str, str]:
+        """What this data calls the classes that privacy has left unnamed."""
+        return {}
+
     def agree(self, gate: Gate, emulated: bool = False) -> dict[str, Any]:
         """The preprocessing, as JSON data that comes out the same at every peer.
 

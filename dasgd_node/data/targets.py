@@ -2,6 +2,7 @@
 
 import logging
 import math
+import re
 import string
 from collections import Counter
 from collections.abc import Sequence
@@ -14,6 +15,7 @@ import torch
 from pydantic import BaseModel
 from torch import Tensor
 
+from dasgd_node.data.card import OWN_CLASSES
 from dasgd_node.data.noisy_counts import (
     LABEL_NOISE,
     MAX_CLASSES,
@@ -44,6 +46,10 @@ _FRACTIONS = len(_USUAL)
 LABEL_BUCKETS = 4096
 # The bytes of a name that can be spelt out, with the zero that ends it.
 NAME_BYTES = 40
+# A class stands out from the noise by this many deviations if its name can be spelt out.
+NAMEABLE = 12
+# What a class that was counted but not named is called, before its slot.
+UNNAMED = "unnamed class "
 log = logging.getLogger("dasgd")
 
 
@@ -75,7 +81,27 @@ class Target:
             if self.numbers is None:
                 raise InputError(f"{self.where} holds words, but the run predicts a number")
             return torch.tensor(self.numbers, dtype=torch.float64)
-        return torch.from_numpy(self.labels.places_in(classes, match_case))
+        places = self.labels.places_in(classes, match_case)
+        for name, rows in self._unnamed(classes, match_case):
+            places[rows & (places < 0)] = classes.index(name)
+        return torch.from_numpy(places)
+
+    def own_names(self, classes: Sequence[str], match_case: bool | None) -> dict[str, str]:
+        """What this file calls the classes that privacy has left unnamed."""
+        return {
+            name: self.labels.spellings[np.bincount(self.labels.codes[rows]).argmax()]
+            for name, rows in self._unnamed(classes, match_case)
+            if rows.any()
+        }
+
+    def _unnamed(
+        self, classes: Sequence[str], match_case: bool | None
+    ) -> list[tuple[str, np.ndarray]]:
+        """Each unnamed class, with a mask of the rows whose label hashes to it."""
+        if not (names := [name for name in classes if re.fullmatch(rf"{UNNAMED}\d+", name)]):
+            return []
+        slots = _slots_of(self.labels, match_case)
+        return [(name, slots == int(name.removeprefix(UNNAMED))) for name in names]
 
 
 class TargetKind(BaseModel):
@@ -177,9 +203,9 @@ def noisy_classes(
     in_doubt = task is None and not words.any()
     slots = _label_slots(target, in_doubt, match_case)
     counts = counter.histogram(slots, _FRACTIONS + 1 + LABEL_BUCKETS)
-    (fractions,), noise, _ = counter.release(
-        Fact.CLASSES, [counts], LABEL_NOISE, 0.36 * TARGETS_SHARE
-    )
+    # A quantity needs the rest for its scale. Words need it for names, but less.
+    most = (0.36 if in_doubt else 0.64) * TARGETS_SHARE
+    (fractions,), noise, _ = counter.release(Fact.CLASSES, [counts], LABEL_NOISE, most)
     thresholds = np.full(len(fractions), 4.5)
     thresholds[:MAX_NUMBERED_CLASS] = label_thresholds(MAX_NUMBERED_CLASS)
     thresholds[MAX_NUMBERED_CLASS:_FRACTIONS] = 4
@@ -191,7 +217,17 @@ def noisy_classes(
     # Noise alone lifts a bucket now and then, which is not worth spelling out.
     if len(hashed) and math.fsum(fractions[found[found < _FRACTIONS]]) < 1 - noise:
         hashed = hashed[np.argsort(-fractions[hashed], kind="stable")]
-        names += _released_names(counter, target.labels, slots, hashed.tolist(), match_case)
+        wanted, named = hashed.tolist(), {}
+        if fractions[hashed[0]] > NAMEABLE * noise:
+            named = _released_names(counter, target.labels, slots, wanted, match_case)
+        names += [named.get(slot, f"{UNNAMED}{slot}") for slot in wanted]
+        if len(named) < len(wanted):
+            log.info(
+                "too few people for privacy to release %d class names, so each site keeps its own "
+                "in %s; data.classes would put them in the model",
+                len(wanted) - len(named),
+                OWN_CLASSES,
+            )
     if len(classes := vocabulary(names, match_case)) < 2:
         raise too_few_classes(" or set `task: regression`," if in_doubt else "")
     return classes
@@ -233,8 +269,8 @@ def _released_names(
     slots: np.ndarray,
     wanted: list[int],
     match_case: bool | None,
-) -> list[str]:
-    """The labels in the slots `wanted`: spelt out by all sites, or else named by one."""
+) -> dict[int, str]:
+    """The labels in some of the slots `wanted`: spelt out by all sites, or else named by one."""
 
     def by_slot(names: list[str], among: list[int]) -> dict[int, str]:
         hashed = _slots_of(Categorical(names, np.arange(len(names))), match_case).tolist()
@@ -247,11 +283,9 @@ def _released_names(
         firsts = counter.rows[counter.people.first_rows]
         codes = labels.codes[firsts[np.isin(slots[firsts], lacking)]]
         counts = Counter(labels.spellings[code] for code in codes.tolist())
-        share = counter.share_for(LABEL_NOISE / 10, 0.28 * TARGETS_SHARE)
+        share = counter.share_for(LABEL_NOISE / 10, 0.1 * TARGETS_SHARE)
         names |= by_slot(sorted(counter.gate.frequent(Fact.CLASSES, counts, share)), lacking)
-    if unnamed := len(wanted) - len(names):
-        log.warning("%d classes could not be named under privacy; see data.classes", unnamed)
-    return list(names.values())
+    return names
 
 
 def _spelt_out(
@@ -266,7 +300,7 @@ def _spelt_out(
         if len(name := list(labels.spellings[code].encode() + b"\0")) <= NAME_BYTES:
             ballot = votes[wanted.index(slot_of[code])]
             ballot[np.arange(len(name)), name] += holders[code] / math.sqrt(len(name))
-    release = counter.release(Fact.CLASSES, [votes], LABEL_NOISE / 5, 0.36 * TARGETS_SHARE)
+    release = counter.release(Fact.CLASSES, [votes], LABEL_NOISE / 5, 0.26 * TARGETS_SHARE)
     # Close votes go to the bytes that names usually consist of.
     usual = np.isin(np.arange(256), list(f"\0 -_{string.ascii_lowercase}".encode()))
     winners = (release.fractions[0] + 0.7 * release.noise * usual).argmax(2).astype(np.uint8)

@@ -33,7 +33,7 @@ class Predictor:
         self, weights: Path, like: nn.Module | None = None, factory: str | None = None
     ) -> None:
         folder = weights.parent
-        self.card = card = Card.read(folder)
+        self.card = card = Card.read(folder).with_own_classes(folder)
         if like is None and factory is None and card.name == GIVEN:
             raise InputError(
                 "this run's model was a Python object; name a function that builds one with "

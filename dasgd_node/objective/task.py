@@ -1,5 +1,6 @@
 """One peer's model and data, from the topology's words to a Learner."""
 
+import json
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,7 +11,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from dasgd_node.data.batches import Samples, held_out_rows, in_chunks, secretly_held_out_rows
-from dasgd_node.data.card import CARD, CODE, Card, format_for
+from dasgd_node.data.card import CARD, CODE, OWN_CLASSES, Card, format_for
 from dasgd_node.data.catalogue import read_source
 from dasgd_node.data.factories import sources_of
 from dasgd_node.data.noisy_counts import as_private
@@ -138,8 +139,10 @@ class Task:
             classes=classes,
             inputs=spec.preprocessing.get("inputs"),
         )
-        code = {f"{CODE}/{name}": source for name, source in self._code.items()}
-        return code | {CARD: card.model_dump_json(indent=2).encode() + b"\n"}
+        files = {f"{CODE}/{name}": source for name, source in self._code.items()}
+        if own := self._source.own_class_names(classes or []):
+            files[OWN_CLASSES] = json.dumps(own, indent=2).encode() + b"\n"
+        return files | {CARD: card.model_dump_json(indent=2).encode() + b"\n"}
 
     def data_names(self) -> list[str]:
         """What this device's data is known by from run to run. None of it leaves the device."""

@@ -19,9 +19,10 @@ from scripts.suite.results import Results
 PEERS = [f"n{index}" for index in range(5)]
 LEVELS = ("trusted", 1, 3, 8)
 FOLDS = 4
-# By name: the R package that holds the table, and its target. No constant was chosen on them.
+# By name: the R package that holds the table, and its target.
 TABLES = {
     "penguins": ("palmerpenguins", "species"),
+    "Pima.te": ("MASS", "type"),
     "credit_data": ("modeldata", "Status"),
     "mlc_churn": ("modeldata", "churn"),
 }

@@ -12,7 +12,9 @@ from pydantic import TypeAdapter
 
 from dasgd_node.data.spec import DataSpec
 from dasgd_node.objective.task import Given, Task
+from dasgd_node.privacy.budget import Allocation
 from dasgd_node.privacy.gate import Fact
+from dasgd_node.privacy.plan import Plan
 from dasgd_node.topology.reading import parse_topology
 from tests.harness import ring
 
@@ -136,6 +138,11 @@ class ThreadGate:
             self._members.shares.append(share)
             self._members.sums.append(sum(values for values, _ in parts))
         return answer
+
+    def allocate(self, people, *sizes):
+        """Any plan serves, since these gates train nothing."""
+        plan = Plan(steps=1, rate=0.1, sigma=1, stepsize=0.01)
+        return Allocation(training=plan, scores_sigma=1, scores_held_out=True, most_people=1)
 
     def frequent(self, fact, counts, share):
         noise = self.noise(share)

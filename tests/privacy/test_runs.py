@@ -94,6 +94,18 @@ def test_a_word_that_one_person_holds_is_in_no_other_sites_folder(tmp_path):
     assert dasgd_node.predict(tmp_path / "out" / "n1", rows) == ["yes", "no"]
 
 
+def test_classes_too_small_to_be_named_are_learnt_and_each_site_keeps_its_own_words(tmp_path):
+    names = ["a long name for the first class", "and one for the second class"]
+    for site in range(3):
+        rows = [f"{row % 2 * 10 + row / 100 + site / 7},{names[row % 2]}" for row in range(40)]
+        (tmp_path / f"{site}.csv").write_text("\n".join(["size,kind", *rows]))
+    files, out = sorted(tmp_path.glob("*.csv")), tmp_path / "out"
+    dasgd_node.simulate("mlp", files, target="kind", out=out, privacy={"epsilon": 4})
+    card = (out / "n0" / "model.json").read_text()
+    assert not any(name in card for name in names)
+    assert dasgd_node.predict(out / "n0", [{"size": 0.3}, {"size": 10.3}]) == names
+
+
 def test_after_a_loss_the_rest_add_more_noise_and_no_mask_is_used_again(tmp_path, monkeypatch):
     keys, keystream, noises, masked_mean = [], masks._keystream, {}, private_gate.masked_mean
     monkeypatch.setattr(masks, "_keystream", lambda key, n: keys.append(key) or keystream(key, n))
