@@ -11,7 +11,7 @@ import dasgd_node
 from tests.harness import metrics, simulated
 
 FORMATS = Path(__file__).parent
-RELEASED = sorted(path for path in FORMATS.iterdir() if path.name.isdigit())
+RELEASED = sorted(path.parent for path in FORMATS.glob("*/interrupted"))
 ROWS = [{"size": 9.5, "colour": "red"}, {"size": 0.5, "colour": "blue"}]
 
 

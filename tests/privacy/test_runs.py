@@ -200,3 +200,50 @@ def test_what_cannot_be_private_is_refused_with_the_cause(sections, message):
 @pytest.mark.parametrize("seed", range(6))
 def test_a_random_schedule_of_faults_ends_with_one_model_within_the_budget(tmp_path, seed):
     assert play_private(seed, tmp_path).frames
+
+
+class Lora(torch.nn.Module):
+    def __init__(self, inputs, outputs):
+        super().__init__()
+        self.base = torch.nn.Linear(inputs, outputs).requires_grad_(False)
+        self.down = torch.nn.Linear(inputs, 4, bias=False)
+        self.up = torch.nn.Linear(4, outputs, bias=False)
+        torch.nn.init.zeros_(self.up.weight)
+
+    def forward(self, inputs):
+        return self.base(inputs) + self.up(self.down(inputs))
+
+
+def test_an_adapter_on_a_frozen_layer_learns_and_leaves_that_layer_alone():
+    torch.manual_seed(0)
+    start, sites = Lora(8, 3), [problems.blobs_data(index, 3) for index in range(3)]
+    model = dasgd_node.simulate(start, sites, privacy={"epsilon": 8})
+    inputs, labels = problems.blobs_data(3, 3).tensors
+    assert (model(inputs).argmax(1) == labels).float().mean() > 0.8
+    assert torch.equal(model.base.weight, start.base.weight)
+
+
+def test_a_torchvision_model_trains_with_groupnorm_in_place_of_batchnorm():
+    sites = [(torch.randn(6, 3, 32, 32), torch.arange(6) % 2) for _ in range(2)]
+    data = {"data": {"name": "given", "classes": [0, 1]}}
+    model = dasgd_node.simulate("shufflenet_v2_x0_5", sites, topology=data, iterations=2, **PRIVATE)
+    kinds = {type(layer) for layer in model.modules()}
+    assert not any(issubclass(kind, torch.nn.BatchNorm2d) for kind in kinds)
+    assert any(issubclass(kind, torch.nn.GroupNorm) for kind in kinds)
+
+
+def test_a_regression_learns_in_its_own_units_with_no_bounds_given():
+    torch.manual_seed(0)
+    inputs = torch.randn(4, 1000, 3)
+    prices = 3e5 + 5e4 * (inputs[..., 0] - inputs[..., 1])
+    model = dasgd_node.simulate("linear", list(zip(inputs[:3], prices[:3], strict=True)), **PRIVATE)
+    assert (model(inputs[3]).flatten() - prices[3]).square().mean().sqrt() < 0.2 * prices.std()
+
+
+def test_a_loss_that_couples_rows_is_refused_with_the_choices():
+    def cox(risk, days):
+        return (risk.flatten()[days.argsort()].logcumsumexp(0) - risk.flatten()).mean()
+
+    sites = [(torch.randn(300, 3), torch.rand(300)) for _ in range(2)]
+    with pytest.raises(InputError, match=r"not the mean of its rows' losses.*privacy: trusted"):
+        dasgd_node.simulate(torch.nn.Linear(3, 1), sites, loss=cox, **PRIVATE)
