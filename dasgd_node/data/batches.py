@@ -232,6 +232,12 @@ class Samples:
         return train.examples if isinstance(train, Workers) else train
 
     @property
+    def test_people(self) -> int:
+        """Whatever their labels, so that the number tells nothing of those."""
+        rows = np.arange(0 if self._data.test is None else len(self._data.test))
+        return len(_rows_by_person(self._data.test_identities, rows)) if len(rows) else 0
+
+    @property
     def has_test(self) -> bool:
         return self._data.test is not None
 

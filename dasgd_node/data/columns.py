@@ -21,6 +21,7 @@ from dasgd_node.data.quantities import (
     sample_of,
 )
 from dasgd_node.data.words import Categorical, text_keys
+from dasgd_node.errors import InputError
 from dasgd_node.topology.data import Decimal
 
 Kind = Literal["number", "date", "category", "identifier", "person", "empty"]
@@ -40,6 +41,8 @@ MAX_CATEGORY_WORDS = 5
 MISSING = ("na", "n/a", "#n/a", "nan", "null", "?", "<na>")
 # In a column of words these may be categories.
 MISSING_NUMBER = ("none", "-", "--", ".")
+# The rank of an identifier that repeats, but too much to be taken for people.
+_IN_DOUBT = 2
 _NAME_OF_A_KEY = re.compile(
     r"(.*[ .-])?(id|uuid|guid|ssn|mrn|iban|phone)|id .*|index|unnamed: \d+|row ?number"
     r"|(patient|customer|user|account|phone|record|serial) ?(id|no\.?|number)"
@@ -87,10 +90,14 @@ class ColumnReader:
     """Reads the values in one table's columns, each once."""
 
     def __init__(
-        self, table: Table, missing: Sequence[str] | None, decimal: Decimal | None
+        self,
+        table: Table,
+        missing: Sequence[str] | None,
+        decimal: Decimal | None,
+        private: bool = False,
     ) -> None:
-        self.table, self._missing = table, missing
-        self.numbers = NumberReader(table, decimal)
+        self.table, self._missing, self._private = table, missing, private
+        self.numbers = NumberReader(table, decimal, private)
         self._words: dict[str, tuple[Categorical, np.ndarray]] = {}
         self._quantities: dict[tuple[str, Kind], np.ndarray] = {}
 
@@ -168,7 +175,18 @@ class ColumnReader:
             for key, kind in kinds.items()
             if (rank := self._rank_as_person(self.table.columns[key], kind))
         ]
-        return min(ranked)[1] if ranked else None
+        if not ranked:
+            return None
+        (sureness, different), key = min(ranked)
+        # Under privacy, a wrong guess would protect each row and not each person.
+        if sureness == _IN_DOUBT and self._private:
+            cells = self.table.columns[key]
+            raise InputError(
+                f"{cells.file}: the column '{cells.name}' may say whose row it is, but has only "
+                f"{different:,} values in {len(cells.text):,} rows; under privacy, set data.group "
+                "to the column that does, or to none"
+            )
+        return None if sureness == _IN_DOUBT else key
 
     def summary(
         self, cells: Cells, kind: Kind, people: People, listed: bool, match_case: bool | None
@@ -205,9 +223,11 @@ class ColumnReader:
         different = len(text.unique())
         if named:
             fewest = 2 if _NAME_OF_A_SURE_PERSON.fullmatch(name) else FEWEST_TO_INFER
-            return (0, different) if different >= fewest else None
-        repeats = different < len(text) <= MOST_ROWS_TO_INFER * different
-        return (1, different) if repeats and different >= FEWEST_TO_INFER else None
+            if different >= fewest:
+                return 0, different
+        elif different >= FEWEST_TO_INFER and len(text) <= MOST_ROWS_TO_INFER * different:
+            return (1, different) if different < len(text) else None
+        return (_IN_DOUBT, different) if kind == "identifier" and different < len(text) else None
 
 
 def _plain_name(cells: Cells) -> str:

@@ -71,16 +71,22 @@ def looks_numeric(text: pa.Array) -> bool:
 
 
 class NumberReader:
-    """Reads a table's numeric columns. One whose mark is in doubt follows the others."""
+    """Reads a table's numeric columns. One whose mark is in doubt follows the others.
 
-    def __init__(self, table: Table, decimal: Decimal | None) -> None:
-        self._table, self._decimal = table, decimal
+    Under privacy no row may decide how another is read, so there it must follow the separator.
+    """
+
+    def __init__(self, table: Table, decimal: Decimal | None, private: bool) -> None:
+        self._table, self._decimal, self._private = table, decimal, private
 
     def read(self, cells: Cells, mend: str) -> np.ndarray:
         """Raises InputError, ending in `mend`, for the first cell that is not a number."""
         decimal = self._decimal or _evident_mark(sample_of(cells.text))
         if decimal is None and (_holds(cells.text, ".") or _holds(cells.text, ",")):
             decimal = _evident_mark(cells.text) or self._usual_mark(cells)
+        usual = "comma" if self._table.separator == ";" else "point"
+        if self._private and not self._decimal and decimal not in (None, usual):
+            _refuse_doubtful(cells)
         values = as_numbers(cells.text, decimal or "point")
         if (unread := np.isnan(values)).any():
             problem = "is not a number like the others in its column"
@@ -93,13 +99,19 @@ class NumberReader:
         return {mark for text in samples if looks_numeric(text) and (mark := _evident_mark(text))}
 
     def _usual_mark(self, cells: Cells) -> Decimal:
-        point, comma = (as_numbers(cells.text, decimal) for decimal in _MARKS)
-        differ = np.abs(point - comma) > 0
         plain = self._table.separator != ";" and not _holds(cells.text, ",")
-        if not differ.any() or (plain and "comma" not in self._marks):
+        if plain and "comma" not in self._marks:
             return "point"
         if len(self._marks) == 1:
             return min(self._marks)
+        _refuse_doubtful(cells)
+        return "point"
+
+
+def _refuse_doubtful(cells: Cells) -> None:
+    """Raise InputError for the first cell that is a different number under each mark."""
+    point, comma = (as_numbers(cells.text, decimal) for decimal in _MARKS)
+    if (differ := np.abs(point - comma) > 0).any():
         place = int(differ.argmax())
         raise cells.error(
             place,

@@ -102,7 +102,8 @@ class CsvSource(FileSource[CsvContent, TableEncoding]):
     def _read(self, path: Path, training: bool) -> CsvContent:
         spec, content = self.spec, read_bytes(path)
         table = parse_table(content, str(path), [str(spec.target)])
-        reader = ColumnReader(table, spec.missing, spec.decimal)
+        private = self.topology.budget is not None
+        reader = ColumnReader(table, spec.missing, spec.decimal, private)
         cells = table.column(str(spec.target))
         given = cells.where(reader.present(cells, numeric=True))
         numeric = self.task == "regression" or (self.task is None and _is_quantity(given))
@@ -114,7 +115,7 @@ class CsvSource(FileSource[CsvContent, TableEncoding]):
             first, count = cells.rows[labelled.argmin()], (~labelled).sum()
             message = f"{path}: {count:,} rows have no target and are left out, first row {first}"
             self.log(message, logging.WARNING)
-            reader = ColumnReader(table.where(labelled), spec.missing, spec.decimal)
+            reader = ColumnReader(table.where(labelled), spec.missing, spec.decimal, private)
             cells = reader.table.column(cells.name)
         mend = "correct it, or set `task: classification` if the target holds classes"
         numbers = reader.numbers.read(cells, mend) if numeric else None

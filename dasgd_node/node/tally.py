@@ -50,11 +50,18 @@ class Tally:
     def __init__(self, folder: Path, privacy: Privacy) -> None:
         self._path = folder / BUDGET
         self._entry = _read(self._path) if self._path.exists() else Entry()
+        spending = self._entry.spending
+        # A folder that was copied or restored from a backup has spent what its twin has.
+        if (twin := tally_folder() / f"{self._entry.name}.json").exists():
+            spending = spending.most(_read(twin).spending)
         self.secret = self._entry.secret.encode()
-        self.budget = Budget(privacy, self._entry.spending, self._save)
+        self.budget = Budget(privacy, spending, self._save)
         self.budget.split_again = self._entry.split_again
 
     def note_data(self, names: Sequence[str]) -> None:
+        # In other data, other people may be held out.
+        if self.budget.spending.training and not set(names) <= set(self._entry.data):
+            self.budget.split_again = True
         self._entry.data = sorted({*self._entry.data, *names})
 
     def note_run(self, run: str) -> None:

@@ -159,7 +159,7 @@ class Task:
     def _allocate(self, spec: DataSpec, gate: PrivateGate) -> None:
         """Plan a private run, which also decides its batch."""
         learner, training = self.learner(spec), self._topology.training
-        own = len(learner.samples.scored_people()) if learner.samples.has_test else 0
+        own = learner.samples.test_people
         tested = sum(gate.share(Fact.SIZES, own, NonNegativeInt).values())
         people = list(spec.people.values())
         spec.allocation = gate.allocate(

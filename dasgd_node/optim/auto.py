@@ -22,6 +22,9 @@ CEILING = 0.01
 PROBE_FIRST, PROBE_EVERY = 40, 8
 # Line 15 needs only two lengths, so y2 travels as a sketch of a sixteenth of x, within these.
 SKETCH_WIDTHS = (64, 1020)
+# A private run has few steps, so a layer that starts with larger weights than this takes longer
+# ones. A first layer on a few columns would else hardly move.
+PRIVATE_RMS = 0.07
 
 
 def auto(problem: Problem) -> Method[Any]:
@@ -37,7 +40,7 @@ def descend(state: Iterate[Any]) -> Tensor:
 
 @dataclass(frozen=True)
 class AutoMemory:
-    # Where the matrices decay to, if not to zero: the start of a model that was pretrained.
+    # The starting weights of a pretrained model, to which its matrices decay, or of a private run.
     origin: Tensor | None
     # The gradients since the start, or since backing off.
     age: int = 0
@@ -112,7 +115,7 @@ class Auto(Method[AutoMemory]):
             rate = direction.matrix_decay(shard.shape, self.max_stepsize, self.problem.epoch)
             return direction.add_decay(step, u, x if origin is None else x - shard.of(origin), rate)
         step = direction.scale_by_rms(u, moments, state.memory.age + 1)
-        step = direction.scale_by_tensor_size(step, x, shard.sizes)
+        step = direction.scale_by_tensor_size(step, x, shard.sizes, direction.USUAL_RMS)
         return direction.add_decay(step, u, x, direction.OTHER_DECAY)
 
 
@@ -128,6 +131,9 @@ class PrivateAuto(Auto):
         super().__init__(replace(problem, shards=[replace(s, shape=None) for s in problem.shards]))
         self.max_stepsize = self.initial_stepsize
 
+    def initial(self, x: Tensor) -> AutoMemory:
+        return AutoMemory(origin=x)
+
     def begin(self, state: Iterate[AutoMemory], it: Iteration) -> Iterate[AutoMemory]:
         """A gradient here would cost a step of the budget, so the last direction stands."""
         return state if state.memory.age else replace(state, y1=torch.zeros_like(state.x))
@@ -140,6 +146,16 @@ class PrivateAuto(Auto):
         assert isinstance(it.gate, PrivateGate)
         it.gate.noisy_gradients(pieces, state.x)
         return {}
+
+    def _direction(
+        self, shard: Shard, u: Tensor, moments: Moments, state: Iterate[AutoMemory]
+    ) -> Tensor:
+        """Sizes are those of the start, since noise makes every tensor grow."""
+        origin = state.memory.origin
+        assert origin is not None
+        step = direction.scale_by_rms(u, moments, state.memory.age + 1)
+        step = direction.scale_by_tensor_size(step, shard.of(origin), shard.sizes, PRIVATE_RMS)
+        return direction.add_decay(step, u, shard.of(state.x), direction.OTHER_DECAY)
 
 
 @dataclass(frozen=True)

@@ -124,10 +124,11 @@ def scale_by_rms(u: Tensor, moments: Moments, run_age: int) -> Tensor:
     return torch.div(u, scale.mul_(1 - MOMENTUM ** (run_age + 1)), out=scale)
 
 
-def scale_by_tensor_size(step: Tensor, x: Tensor, sizes: Sequence[int]) -> Tensor:
+def scale_by_tensor_size(step: Tensor, x: Tensor, sizes: Sequence[int], usual: float) -> Tensor:
+    """Tensors whose root mean square in `x` is above `usual` take longer steps."""
     norms = torch.stack(torch._foreach_norm(x.split_with_sizes(sizes))).tolist()
     factors = [
-        min(max(norm / math.sqrt(size) / USUAL_RMS, 1.0), MAX_STEP_FACTOR)
+        min(max(norm / math.sqrt(size) / usual, 1.0), MAX_STEP_FACTOR)
         for norm, size in zip(norms, sizes, strict=True)
     ]
     torch._foreach_mul_(step.split_with_sizes(sizes), factors)

@@ -94,7 +94,7 @@ class Budget:
     def __init__(self, privacy: Privacy, spending: Spending, save: Callable[[Spending], None]):
         self.privacy, self.spending, self._save = privacy, spending, save
         self.word_delta = WORDS_DELTA * privacy.delta / MOST_WORD_LISTS
-        # Whether this device lost its record during training, and with it who was held out.
+        # Whether other people may be held out now than when training began.
         self.split_again = False
         self._allocation: Allocation | None = None
 

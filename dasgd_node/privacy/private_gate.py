@@ -101,7 +101,7 @@ class PrivateGate(Gate):
     def noisy_scores(self, values: np.ndarray) -> np.ndarray | None:
         """Like `noisy_sum`, after training. None if void tries have used up the scores' budget."""
         sigma = self.budget.spend_on_scores()
-        if self.budget.split_again:
+        if self.budget.split_again and self.budget.spending.held_out_scores:
             # Its held-out people may have been trained on, so they have no budget for scores.
             values = np.zeros_like(values)
         return None if sigma is None else self._sum(Fact.SCORES, values, sigma)

@@ -19,7 +19,7 @@ from scripts.suite.results import Results
 PEERS = [f"n{index}" for index in range(5)]
 LEVELS = ("trusted", 1, 3, 8)
 FOLDS = 4
-# By name: the R package that holds the table, and its target.
+# By name: the R package that holds the table, and its target. Only the first has shaped the method.
 TABLES = {
     "penguins": ("palmerpenguins", "species"),
     "Pima.te": ("MASS", "type"),

@@ -159,6 +159,30 @@ def test_a_peer_that_lost_its_folder_learns_what_was_spent_and_gives_no_scores(
     assert given == {"n0": True, "n1": True, "n2": False}
 
 
+def test_a_folder_restored_from_a_backup_cannot_spend_the_budget_again(tmp_path):
+    interrupt(blobs(), tmp_path / "run", 5)
+    shutil.copytree(tmp_path / "run", tmp_path / "backup")
+    interrupt(blobs(), tmp_path / "run", 20)
+    spent, ran = steps(tmp_path / "run" / "n0"), []
+    simulated(blobs(), tmp_path / "backup", on_metrics=ran.append)
+    assert ran[0]["iteration"] == spent + 1
+
+
+@pytest.mark.parametrize(
+    ("row", "message"),
+    [
+        (lambda n: f"{n % 9},{n},{n % 2}", "'customer_id' may say whose row it is"),
+        (lambda n: f"{n},2.{n:03},{n % 2}" if n != 7 else '7,"1,5",1', "may mean 2 or 2000"),
+    ],
+    ids=["who", "decimal mark"],
+)
+def test_no_guess_from_other_rows_decides_how_a_person_counts(tmp_path, row, message):
+    (tmp_path / "rows.csv").write_text("\n".join(["customer_id,size,y", *map(row, range(180))]))
+    document = ring(1, data={"name": "csv", "path": "rows.csv", "target": "y", "classes": [0, 1]})
+    with pytest.raises(InputError, match=message):
+        simulated(document | PRIVATE, tmp_path / "out", folder=tmp_path)
+
+
 def test_deleting_the_checkpoints_does_not_renew_the_budget(tmp_path):
     simulated(blobs(), tmp_path)
     for path in tmp_path.glob("*/*.safetensors"):
