@@ -7,6 +7,6 @@ peers:
   # Behind NAT with no open port: it dials the other two.
   - {id: clinic, listen: false, data: {path: /data/clinic.csv}}
 graph: complete
-privacy: trusted    # the sites can read one another's rows
+privacy: {epsilon: 3}    # no site can read another's rows
 model: mlp
 data: {name: csv, target: outcome}

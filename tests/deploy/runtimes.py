@@ -33,7 +33,7 @@ def systemd(bundle):
     folder = unit["WorkingDirectory"]
     mounts = [
         (bundle, str(Path(folder).parent), True),
-        (bundle / "runs", unit["ReadWritePaths"], False),
+        *((bundle / Path(path).name, path, False) for path in unit["ReadWritePaths"].split()),
     ]
     variables = dict(pair.split("=", 1) for pair in shlex.split(unit["Environment"]))
     return Start(shlex.split(unit["ExecStart"]), folder, variables, mounts)
@@ -68,9 +68,10 @@ def kubernetes(bundle):
 
 def _volume(volume, manifests, bundle):
     if "persistentVolumeClaim" in volume:
-        name = manifests["PersistentVolumeClaim"]["metadata"]["name"]
-        assert volume["persistentVolumeClaim"]["claimName"] == name
-        return bundle / "runs"
+        state = yaml.safe_load((bundle / "state.yaml").read_text())
+        claims = {"runs": manifests["PersistentVolumeClaim"], "state": state}
+        folders = {claim["metadata"]["name"]: folder for folder, claim in claims.items()}
+        return bundle / folders[volume["persistentVolumeClaim"]["claimName"]]
     if "hostPath" in volume:
         return bundle / Path(volume["hostPath"]["path"]).relative_to(f"/srv/dasgd/{bundle.name}")
     if "secret" in volume:

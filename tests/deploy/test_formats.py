@@ -62,6 +62,14 @@ def test_units_pass_systemds_check_and_keep_a_users_text_as_text(odd):
     tool("systemd-analyze", "security", "--offline=true", "--threshold=25", units[0])
 
 
+@pytest.mark.parametrize("kind", ["systemd", "compose", "kubernetes"])
+def test_the_tally_has_a_writable_folder_apart_from_the_runs(cluster, kind):
+    bundle = bundles(cluster, kind)[0]
+    start = getattr(runtimes, kind)(bundle)
+    assert (bundle / "state", start.environment["XDG_STATE_HOME"], False) in start.mounts
+    assert (bundle / "state").is_dir()
+
+
 def test_a_unit_restarts_after_what_a_restart_can_mend(odd):
     unit = runtimes.unit_of(bundles(odd, "systemd")[0])
     assert (unit["Restart"], unit["RestartPreventExitStatus"]) == ("on-failure", "2 4 5")
@@ -85,8 +93,8 @@ def test_manifests_pass_the_kubernetes_schema(odd, cluster):
     devices = bundles(odd, "kubernetes")
     (cluster.parent / "kubernetes").rename(moved := cluster.parent / "devices")
     for bundle in (moved / devices[0].name, moved / "A_b", bundles(cluster, "kubernetes")[0]):
-        fetcher = yaml.safe_load((bundle / "fetch.yaml").read_text())
-        for manifest in (*runtimes.manifests_of(bundle).values(), fetcher):
+        apart = [yaml.safe_load((bundle / f).read_text()) for f in ("fetch.yaml", "state.yaml")]
+        for manifest in (*runtimes.manifests_of(bundle).values(), *apart):
             kubernetes_validate.validate(manifest, "1.33", strict=True)
 
 

@@ -11,8 +11,10 @@ import yaml
 
 from dasgd_node.topology.peers import Peer
 
-# A bundle's folders. The node works in TASK, and writes only to RUNS.
-TASK, CERTS, RUNS = "task", "certs", "runs"
+# A bundle's folders. The node works in TASK, and writes only to RUNS and STATE.
+# STATE holds the device's privacy tally, which must outlast every run.
+TASK, CERTS, RUNS, STATE = "task", "certs", "runs", "state"
+WRITABLE = (RUNS, STATE)
 TOPOLOGY = "topology.yaml"
 # Exit codes that starting again would only repeat: bad input, divergence, unusable storage.
 FINAL_EXITS = (2, 4, 5)
@@ -69,7 +71,11 @@ class Bundle:
     @property
     def environment(self) -> dict[str, str]:
         # Libraries cache downloads in the home folder.
-        return {"HOME": str(self.home / RUNS), "USER": "dasgd"}
+        return {
+            "HOME": str(self.home / RUNS),
+            "USER": "dasgd",
+            "XDG_STATE_HOME": str(self.home / STATE),
+        }
 
     def command(self, *more: str) -> list[str]:
         """To be run in `TASK`."""

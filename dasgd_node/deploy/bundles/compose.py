@@ -8,6 +8,7 @@ from dasgd_node.deploy.bundles.bundle import (
     RUNS,
     STOP_SECONDS,
     TASK,
+    WRITABLE,
     Bundle,
     as_yaml,
 )
@@ -24,7 +25,10 @@ _PROBE = (
 
 def files(bundle: Bundle) -> dict[str, str]:
     health = f"127.0.0.1:{bundle.options.health_port + bundle.index}"
-    mounts = [_mount(f"./{part}", bundle.home / part, part != RUNS) for part in (TASK, CERTS, RUNS)]
+    mounts = [
+        _mount(f"./{part}", bundle.home / part, part not in WRITABLE)
+        for part in (TASK, CERTS, *WRITABLE)
+    ]
     service: dict[str, Any] = {
         "image": _literal(bundle.image),
         "command": bundle.command(f"--health={health}"),

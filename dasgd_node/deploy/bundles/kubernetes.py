@@ -9,8 +9,10 @@ from dasgd_node.deploy.bundles.bundle import (
     CONTAINER_USER,
     FINAL_EXITS,
     RUNS,
+    STATE,
     STOP_SECONDS,
     TASK,
+    WRITABLE,
     Bundle,
     as_yaml,
 )
@@ -37,8 +39,7 @@ _CONTAINER_SECURITY = {
 
 
 def files(bundle: Bundle) -> dict[str, str]:
-    claim = {"accessModes": ["ReadWriteOnce"], "resources": {"requests": {"storage": "5Gi"}}}
-    manifests = [_manifest(bundle, "v1", "PersistentVolumeClaim", spec=claim)]
+    manifests = [_claim(bundle, bundle.name, "5Gi")]
     if _task_is_on_device(bundle):
         task: Manifest = {"hostPath": {"path": str(bundle.home / TASK), "type": "Directory"}}
     else:
@@ -53,6 +54,8 @@ def files(bundle: Bundle) -> dict[str, str]:
         manifests.append(_service(bundle))
     written = {
         "manifests/node.yaml": as_yaml(*manifests, _job(bundle, task)),
+        # Apart from the manifests, so that deleting those for a new run keeps the tally.
+        "state.yaml": as_yaml(_claim(bundle, _state_claim(bundle), "1Gi")),
         "fetch.yaml": as_yaml(_fetcher(bundle)),
     }
     if bundle.has_key:
@@ -74,7 +77,7 @@ def steps(bundle: Bundle) -> dict[str, list[str]]:
         f"With the image {bundle.image} in the cluster's reach, start and follow": [
             *label,
             *secret,
-            "kubectl apply -f manifests",
+            "kubectl apply -f state.yaml -f manifests",
             f"kubectl logs -f job/{name}",
         ],
         "Take the model": [
@@ -93,13 +96,17 @@ def _job(bundle: Bundle, task: Manifest) -> Manifest:
             "secret": {"secretName": bundle.name, "defaultMode": 0o440},
         },
         bundle.home / RUNS: _runs(bundle),
+        bundle.home / STATE: {
+            "name": STATE,
+            "persistentVolumeClaim": {"claimName": _state_claim(bundle)},
+        },
         Path("/tmp"): {"name": "tmp", "emptyDir": {}},
     } | {
         path: {"name": f"device-{place}", "hostPath": {"path": str(path)}}
         for place, path in enumerate(bundle.on_device)
     }
     mounts = [
-        {"name": v["name"], "mountPath": str(path), "readOnly": v["name"] not in (RUNS, "tmp")}
+        {"name": v["name"], "mountPath": str(path), "readOnly": v["name"] not in (*WRITABLE, "tmp")}
         for path, v in volumes.items()
     ]
     pod = _pod(bundle, _container(bundle) | {"volumeMounts": mounts}, list(volumes.values()))
@@ -174,6 +181,18 @@ def _manifest(bundle: Bundle, version: str, kind: str, **body: Any) -> Manifest:
 
 def _labels(bundle: Bundle) -> dict[str, str]:
     return {"app.kubernetes.io/name": "dasgd", "app.kubernetes.io/instance": bundle.name}
+
+
+def _claim(bundle: Bundle, name: str, size: str) -> Manifest:
+    spec = {"accessModes": ["ReadWriteOnce"], "resources": {"requests": {"storage": size}}}
+    claim = _manifest(bundle, "v1", "PersistentVolumeClaim", spec=spec)
+    claim["metadata"]["name"] = name
+    return claim
+
+
+def _state_claim(bundle: Bundle) -> str:
+    """No peer's own name has a dot."""
+    return f"{bundle.name}.{STATE}"
 
 
 def _runs(bundle: Bundle) -> Manifest:

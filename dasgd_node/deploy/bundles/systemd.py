@@ -2,7 +2,7 @@
 
 import shlex
 
-from dasgd_node.deploy.bundles.bundle import FINAL_EXITS, RUNS, STOP_SECONDS, TASK, Bundle
+from dasgd_node.deploy.bundles.bundle import FINAL_EXITS, RUNS, STOP_SECONDS, TASK, WRITABLE, Bundle
 
 _UNIT = """\
 [Unit]
@@ -30,7 +30,7 @@ KillMode=mixed
 TimeoutStopSec={stop}
 
 ProtectSystem=strict
-ReadWritePaths={runs}
+ReadWritePaths={writable}
 ProtectHome=read-only
 PrivateTmp=yes
 PrivateDevices={no_gpu}
@@ -62,7 +62,7 @@ def files(bundle: Bundle) -> dict[str, str]:
     unit = _UNIT.format(
         id=bundle.peer.id,
         task=bundle.home / TASK,
-        runs=bundle.home / RUNS,
+        writable=" ".join(str(bundle.home / part) for part in WRITABLE),
         environment=" ".join(map(_quoted, _variables(bundle))),
         # Beyond ids and addresses, whose characters are limited, the command has no user's text.
         command=" ".join(bundle.command()).replace("%", "%%"),

@@ -10,9 +10,9 @@ from typing import Any
 from dasgd_node.deploy.bundles import compose, kubernetes, systemd
 from dasgd_node.deploy.bundles.bundle import (
     CERTS,
-    RUNS,
     TASK,
     TOPOLOGY,
+    WRITABLE,
     Bundle,
     Options,
     as_yaml,
@@ -66,7 +66,8 @@ def _fill(out: Path, topology: Topology, kind: str, options: Options) -> Iterato
     for index, peer in enumerate(topology.peers):
         folder, document = out / peer.id, _with_certs(common, f"../{CERTS}")
         folder.mkdir(mode=0o700)
-        (folder / RUNS).mkdir()
+        for part in WRITABLE:
+            (folder / part).mkdir()
         has_key = _pack_identity(certs, peer.id, folder / CERTS)
         packed = contents.pack(peer, folder / TASK, document)
         if not has_key:

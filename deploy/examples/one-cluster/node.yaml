@@ -99,6 +99,8 @@ spec:
           value: /srv/dasgd/n0/runs
         - name: USER
           value: dasgd
+        - name: XDG_STATE_HOME
+          value: /srv/dasgd/n0/state
         ports:
         - name: health
           containerPort: 9470
@@ -136,6 +138,9 @@ spec:
         - name: runs
           mountPath: /srv/dasgd/n0/runs
           readOnly: false
+        - name: state
+          mountPath: /srv/dasgd/n0/state
+          readOnly: false
         - name: tmp
           mountPath: /tmp
           readOnly: false
@@ -153,5 +158,8 @@ spec:
       - name: runs
         persistentVolumeClaim:
           claimName: dasgd-n0
+      - name: state
+        persistentVolumeClaim:
+          claimName: dasgd-n0.state
       - name: tmp
         emptyDir: {}

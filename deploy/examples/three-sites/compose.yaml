@@ -12,6 +12,7 @@ services:
     environment:
       HOME: /srv/dasgd/north/runs
       USER: dasgd
+      XDG_STATE_HOME: /srv/dasgd/north/state
     user: ${DASGD_UID:-1000}:${DASGD_GID:-1000}
     network_mode: host
     volumes:
@@ -26,6 +27,10 @@ services:
     - type: bind
       source: ./runs
       target: /srv/dasgd/north/runs
+      read_only: false
+    - type: bind
+      source: ./state
+      target: /srv/dasgd/north/state
       read_only: false
     - type: bind
       source: /data/north.csv
