@@ -1,5 +1,6 @@
 """What a topology implies, without loading a model."""
 
+from dasgd_node.errors import InputError
 from dasgd_node.topology.model import PAPER_MODEL_SIZES
 from dasgd_node.topology.rounds import MIX_X_EVERY, gossip_plan
 from dasgd_node.topology.schema import Topology
@@ -27,7 +28,27 @@ def overview(topology: Topology) -> dict[str, str]:
         "mixing": f"{topology.algorithm.name}: {_mixing(topology)}",
         "traffic": _traffic(topology, degrees),
         "quorum": f"{topology.quorum} connected peers go on if others fail",
+        "privacy": _privacy(topology),
     }
+
+
+def _privacy(topology: Topology) -> str:
+    if budget := topology.budget:
+        members = "any one member" if budget.colluders == 1 else f"any {budget.colluders} members"
+        return (
+            f"epsilon {budget.epsilon:g} and delta {budget.delta:g} for each person, "
+            f"against {members} and whoever gets the model"
+        )
+    if topology.privacy:
+        return "trusted: members can work out one another's rows"
+    try:
+        topology.require_privacy_choice()
+    except InputError:
+        return (
+            "not stated, so real devices will refuse to start; "
+            "add `privacy: {epsilon: 3}` or `privacy: trusted`"
+        )
+    return "not stated, so no noise is added; public data or a single peer needs none"
 
 
 def _mixing(topology: Topology) -> str:

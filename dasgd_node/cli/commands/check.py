@@ -1,13 +1,14 @@
-"""Validate a topology, and show how well it mixes and the traffic to expect.
+"""Validate a topology, and show its mixing, its traffic and a private run's plan.
 
 With --connect, on a device: test its certificate, port, data, model, memory and neighbours.
 """
 
+import sys
 from argparse import ArgumentParser, Namespace
 from typing import TYPE_CHECKING
 
 from dasgd_node.cli.arguments import add_topology, between
-from dasgd_node.errors import InputError
+from dasgd_node.errors import InputError, NetworkError
 from dasgd_node.report.wording import printable
 
 if TYPE_CHECKING:
@@ -43,6 +44,13 @@ def run(arguments: Namespace) -> None:
         print(f"  {heading:<13} {fact}")
     if me:
         _connect(topology, me, arguments.wait)
+    elif topology.budget:
+        sys.stdout.flush()
+
+        from dasgd_node.deploy.preflight.budget import plan_lines
+
+        for heading, fact in plan_lines(topology, topology.budget):
+            print(f"  {heading:<13} {printable(fact)}", flush=True)
 
 
 def _connect(topology: "Topology", me: "Peer", wait: float) -> None:
@@ -59,6 +67,6 @@ def _connect(topology: "Topology", me: "Peer", wait: float) -> None:
             failures[finding.subject] = finding.failure
     if failures:
         # What this device can mend outranks a neighbour that may only be late.
-        worst = min(failures.values(), key=lambda failure: failure.exit_code)
+        worst = min(failures.values(), key=lambda kind: (kind is NetworkError, kind.exit_code))
         raise worst(f"{me.id} is not ready: see {', '.join(failures)}")
     print(f"{me.id} is ready.")

@@ -1,37 +1,56 @@
 """The checks that need no neighbour: data, model, accelerator and memory."""
 
+import logging
 import os
 import resource
 import sys
+import tempfile
 import time
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 
 import torch
 
+from dasgd_node.data.spec import DataSpec
 from dasgd_node.deploy.preflight import Finding
-from dasgd_node.errors import DasgdError, InputError
+from dasgd_node.deploy.preflight.budget import dry_negotiation, dry_task, quiet, tally_of
+from dasgd_node.errors import DasgdError, InputError, StorageError
+from dasgd_node.node.tally import tally_folder
+from dasgd_node.objective.learner import Learner
+from dasgd_node.objective.private import PrivateGradients
 from dasgd_node.objective.task import Given, Task
 from dasgd_node.privacy.gate import Gate
 from dasgd_node.topology.data import FILE_KINDS
 from dasgd_node.topology.reading import parse_topology
 from dasgd_node.topology.schema import Topology
+from dasgd_node.topology.settings import Privacy
 
 # Copies of the trained values beyond the model's own: x, trackers, gradients, moments, the last
 # good point and a checkpoint; and for each neighbour, two parcels in and one out of two vectors.
 COPIES, COPIES_A_NEIGHBOUR = 12, 6
+# One site has too few people for the run's own noise, so it is tried with next to none.
+TRIAL_PRIVACY = Privacy.model_validate({"epsilon": 100})
+TRIAL_PEOPLE = 64
 
 
 def check_device(topology: Topology, me: str) -> Generator[Finding, None, dict[str, str]]:
     """Load everything as the node would and take a gradient. Returns the model's shapes."""
     shapes: dict[str, str] = {}
     from_files = topology.data_of(topology.peer(me)).name in FILE_KINDS
+    if privacy := topology.budget:
+        yield _tally_folder()
     try:
-        task = Task(_alone(topology, me) if from_files else topology, me, Given(), local_index=0)
+        if privacy:
+            task = dry_task(topology, me)
+            yield Finding("tally", tally_of(task, privacy) or "nothing is spent on this data yet")
+        else:
+            task = Task(_alone(topology, me) if from_files else topology, me, Given(), 0)
         shapes = dict(task.shapes)
         try:
-            terms = task.negotiate(Gate.alone(me))
+            terms = _terms(topology, task, me)
         except InputError as error:
-            if not from_files or len(topology.peers) == 1:
+            # Under privacy, the classes of a factory's data are counted over all peers too.
+            shared = (from_files or privacy) and len(topology.peers) > 1
+            if not shared or (privacy and topology.data_of(topology.peer(me)).limit):
                 raise
             # Classes and columns are settled by all peers: one class at a site is no fault.
             mend = "nothing, if the other peers' data makes up for it; the model was not tried"
@@ -41,20 +60,58 @@ def check_device(topology: Topology, me: str) -> Generator[Finding, None, dict[s
         yield Finding("data", f"{terms.samples[me]:,} training samples")
         learner = task.learner(terms)
         x = learner.flat.read()
-        learner.gradient(x, 0)
+        what, take_gradient = _trial(learner, x)
+        take_gradient(0)
         began = time.perf_counter()
-        gradient = learner.gradient(x, 1)[0]
+        gradient = take_gradient(1)
         if not gradient.isfinite().all():
             raise InputError("the first gradient is not finite; check the loss and inputs' scale")
         seconds = time.perf_counter() - began
     except DasgdError as error:
         yield Finding.of("data and model", error)
         return shapes
-    yield Finding("model", f"{len(x):,} trained values; a gradient takes {seconds * 1e3:.3g} ms")
+    yield Finding("model", f"{len(x):,} trained values; {what} takes {seconds * 1e3:.3g} ms")
     yield _accelerator(task.device, topology.peer(me).device)
     neighbours = len(topology.weights.rows[me])
     yield _memory(task.device, x.nbytes * COPIES, x.nbytes * COPIES_A_NEIGHBOUR * neighbours)
     return shapes
+
+
+def _terms(topology: Topology, task: Task, me: str) -> DataSpec:
+    if not topology.budget:
+        return task.negotiate(Gate.alone(me))
+    if len(topology.peers) == 1:
+        return dry_negotiation({me: task}, topology.budget)[0]
+    with quiet(logging.WARNING):
+        return dry_negotiation({me: task}, TRIAL_PRIVACY)[0]
+
+
+def _trial(learner: Learner, x: torch.Tensor) -> tuple[str, Callable[[int], torch.Tensor]]:
+    """The kind of gradient that the run takes, and a function from an iteration to one."""
+    if not learner.spec.private:
+        return "a gradient", lambda iteration: learner.gradient(x, iteration)[0]
+    gradients, samples = PrivateGradients(learner), learner.samples
+    people = samples.secret_sample(1)[:TRIAL_PEOPLE]
+
+    def take(_: int) -> torch.Tensor:
+        total, loss = gradients.sum(x, people, samples.fetch)
+        if people and loss is None:
+            raise InputError("no person's gradient is finite; check the loss and inputs' scale")
+        return total
+
+    return f"a private gradient of {len(people)} people", take
+
+
+def _tally_folder() -> Finding:
+    folder = tally_folder()
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        mend = "set XDG_STATE_HOME to a folder that the node can write, and that outlasts the run"
+        text = f"cannot write {folder}: {error.strerror}"
+        return Finding("tally folder", text, mend, StorageError)
+    return Finding("tally folder", f"{folder} can be written")
 
 
 def _alone(topology: Topology, me: str) -> Topology:
