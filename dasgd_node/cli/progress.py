@@ -14,7 +14,7 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from dasgd_node.report.wording import ENDINGS, printable, score, size
+from dasgd_node.report.wording import ENDINGS, printable, privacy_spent, score, size
 from dasgd_node.transport import node_pb2 as pb
 
 LINE_SECONDS = 5.0
@@ -23,37 +23,47 @@ MAX_ROWS = 20
 Replies = Mapping[str, pb.StatusReply | str]
 
 
-def _cells(status: pb.StatusReply) -> dict[str, str]:
-    """One node's figures as text, by heading."""
+def _is_private(*statuses: pb.StatusReply) -> bool:
+    return any(status.HasField("epsilon") for status in statuses)
+
+
+def _score(status: pb.StatusReply) -> str:
+    text = score(status.scores)
+    return f"{text} (a noisy estimate)" if text and _is_private(status) else text
+
+
+def _cells(status: pb.StatusReply, private: bool) -> dict[str, str]:
+    """One node's figures as text, by heading. A private run tells epsilon in place of its loss."""
+    key = "epsilon" if private else "loss"
+    told = status.HasField("epsilon") if private else status.HasField("loss")
     last = f"/{status.last_iteration}" if status.HasField("last_iteration") else ""
     return {
         "iteration": f"{status.iteration}{last}",
         "epoch": f"{status.epoch:.1f}",
         "stepsize": f"{status.stepsize:.1e}" if status.HasField("stepsize") else "-",
-        "loss": f"{status.loss:.3g}" if status.HasField("loss") else "-",
+        key: f"{getattr(status, key):.3g}" if told else "-",
         "sent": size(status.bytes_sent),
     }
 
 
 def line(status: pb.StatusReply) -> str:
-    figures = [f"{heading} {text}" for heading, text in _cells(status).items()]
-    return f"{status.peer} {status.state}: " + ", ".join(
-        filter(None, [*figures, score(status.scores)])
-    )
+    figures = [f"{heading} {text}" for heading, text in _cells(status, _is_private(status)).items()]
+    return f"{status.peer} {status.state}: " + ", ".join(filter(None, [*figures, _score(status)]))
 
 
 def _live_table(statuses: Sequence[pb.StatusReply]) -> Table:
     furthest = max(statuses, key=lambda status: status.iteration)
     more = f"{len(statuses) - MAX_ROWS} more peers; " if statuses[MAX_ROWS:] else ""
-    shown = Table("peer", "state", "progress", box=None, caption=more + score(furthest.scores))
-    for heading in _cells(furthest):
+    shown = Table("peer", "state", "progress", box=None, caption=more + _score(furthest))
+    private = _is_private(*statuses)
+    for heading in _cells(furthest, private):
         shown.add_column(heading, justify="right")
     for status in statuses[:MAX_ROWS]:
         done = status.state == "finished"
         bar = ProgressBar(
             status.iteration if done else status.last_iteration or None, status.iteration, width=12
         )
-        shown.add_row(status.peer, status.state, bar, *_cells(status).values())
+        shown.add_row(status.peer, status.state, bar, *_cells(status, private).values())
     return shown
 
 
@@ -87,6 +97,13 @@ def print_outcome(summary: Mapping[str, Any], model: Path) -> None:
         f"({summary['epochs']:g} epochs) and {summary['seconds']:.1f} s"
     )
     print(": ".join(filter(None, [ending, score(summary)])) + ".")
+    if "epsilon" in summary:
+        print(privacy_spent(summary["epsilon"], summary["delta"], summary.get("tally")))
+        network = "The network's score is a noisy estimate"
+        print(
+            f"{network if score(summary) else 'The network released no score'}; "
+            "local_test_* in each site's own summary.json is exact, and is for that site alone."
+        )
     if summary["missing"]:
         print(f"Missing at the end: {', '.join(summary['missing'])}.")
     print(f"The model is {model}")
@@ -106,6 +123,7 @@ def fields_of(status: pb.StatusReply) -> dict[str, Any]:
         "epoch": _finite(status.epoch),
         "stepsize": known("stepsize"),
         "loss": known("loss"),
+        "epsilon": known("epsilon"),
         "scores": {name: _finite(value) for name, value in sorted(status.scores.items())},
         "links": dict(sorted(status.links.items())),
         "members": list(status.members),
@@ -127,7 +145,9 @@ def as_data(replies: Replies) -> dict[str, Any]:
 def as_table(replies: Replies) -> Group:
     """A row a peer, and below them the cause of everything that is missing."""
     table, notes = Table("peer", "state", box=None, pad_edge=False), []
-    for heading in (*_cells(pb.StatusReply()), "links"):
+    answers = [reply for reply in replies.values() if not isinstance(reply, str)]
+    private = _is_private(*answers)
+    for heading in (*_cells(pb.StatusReply(), private), "links"):
         table.add_column(heading, justify="right")
     for peer, reply in replies.items():
         if isinstance(reply, str):
@@ -139,10 +159,9 @@ def as_table(replies: Replies) -> Group:
         down = {other: why for other, why in sorted(reply.links.items()) if why != "up"}
         state = Text("hung", "red") if reply.hung else Text(printable(reply.state[:12]))
         links = Text(f"{len(reply.links) - len(down)}/{len(reply.links)}", "yellow" if down else "")
-        table.add_row(peer, state, *_cells(reply).values(), links)
+        table.add_row(peer, state, *_cells(reply, private).values(), links)
         notes += [f"{peer}: no link to {other} ({why})" for other, why in down.items()]
-    answers = [reply for reply in replies.values() if not isinstance(reply, str)]
-    if answers and (best := score(max(answers, key=lambda reply: reply.iteration).scores)):
+    if answers and (best := _score(max(answers, key=lambda reply: reply.iteration))):
         notes.insert(0, f"Latest {best}.")
     return Group(table, *(Text(printable(note[:400])) for note in notes))
 

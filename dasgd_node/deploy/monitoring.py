@@ -76,6 +76,8 @@ class _NodeCollector(Collector):
             yield gauge("stepsize", "The latest stepsize.", status.stepsize)
         if status.HasField("loss"):
             yield gauge("loss", "The loss on this node's latest batch.", status.loss)
+        if status.HasField("epsilon"):
+            yield gauge("epsilon", "A bound on what this run has spent so far.", status.epsilon)
         states = {state: state == status.state for state in STATES}
         yield gauges("state", "1 for the node's state.", "state", states)
         links = {peer: why == "up" for peer, why in status.links.items()}

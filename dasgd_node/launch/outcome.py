@@ -49,5 +49,8 @@ def write_summary(topology: Topology, out: Path, seconds: float) -> dict[str, An
         "bytes_sent": sum(node["bytes_sent"] for node in nodes),
         "finished_peers": [node["id"] for node in nodes],
     }
+    if tallies := [node["tally"] for node in nodes if "tally" in node]:
+        # Each site's data has its own history.
+        summary["tally"] = max(tallies, key=lambda tally: tally["epsilon"])
     replace_json(out / SUMMARY, summary)
     return summary

@@ -34,6 +34,11 @@ def comparison_report(cases: list[Case]) -> Page:
         states = Counter(trial.state.replace("_", " ") for _, trial in others)
         told = ", ".join(f"{count} {state}" for state, count in states.items())
         lines.append(f"Left out of the means and the curves: {told}.")
+    if private := any(run.epsilon is not None for case in cases for run in case.runs):
+        lines.append(
+            "A private run's final scores are noisy estimates. Curves of local scores are the "
+            "mean of the sites' exact ones, which epsilon does not cover."
+        )
     if cases[MAX_DRAWN:]:
         lines.append(f"The figures show the first {MAX_DRAWN} cases.")
     words = ("Case", "State", "Message")
@@ -52,8 +57,8 @@ def comparison_report(cases: list[Case]) -> Page:
         f"{counted(len(cases), 'case')} compared: "
         f"{len(trials) - len(others)} of {counted(len(trials), 'run')} finished",
         lines,
-        [_results(cases, keys), *[unfinished] * bool(others)],
-        list(_charts(cases[:MAX_DRAWN], keys)),
+        [_results(cases, keys + ["epsilon"] * private), *[unfinished] * bool(others)],
+        list(_charts(cases[:MAX_DRAWN], keys, private)),
         [Table("Settings", ["Case", "Changes"], settings, ("Case", "Changes"))],
     )
 
@@ -71,7 +76,7 @@ def _written(case: Case, key: str) -> str:
     mean, margin = _interval(case, key)
     if math.isnan(mean):
         return "-"
-    if math.isnan(margin):
+    if math.isnan(margin) or key == "epsilon":
         return amount(key, mean)
     return f"{amount(key, mean)} ± {margin:{'.2%' if key == 'test_accuracy' else '.2g'}}"
 
@@ -112,9 +117,12 @@ def _results(cases: list[Case], keys: list[str]) -> Table:
     )
 
 
-def _charts(cases: list[Case], keys: list[str]) -> Iterator[Chart]:
+def _charts(cases: list[Case], keys: list[str], private: bool) -> Iterator[Chart]:
     if keys:
         yield _final_scores(cases, keys[0])
+    if private:
+        # A private run has the network's scores only at its end.
+        keys = [f"local_{key}" for key in keys or SCORES[:1]]
     wanted = [(key, against) for key in keys[:1] for against in _AGAINST]
     wanted += [(key, "epoch") for key in (*keys, "train_loss", "stepsize", "disagreement")]
     # Told apart by number where labels repeat.
@@ -122,7 +130,7 @@ def _charts(cases: list[Case], keys: list[str]) -> Iterator[Chart]:
     groups = {f"{n}. " * repeated + case.label: case.runs for n, case in enumerate(cases, 1)}
     for key, against in dict.fromkeys(wanted):
         values = [node.curve(key)[1] for case in cases for run in case.runs for node in run.nodes]
-        if not any(map(len, values)):
+        if not any(map(np.any if key == "disagreement" else len, values)):
             continue
         log = style.suits_log(key, np.concatenate(values))
         axes = style.new_axes()

@@ -40,6 +40,7 @@ _CHARTS = {
     "loss": ("loss", None, "On each node's own training batches."),
     "stepsize": ("stepsize", None, "Nodes that agree hide one another's lines."),
     "disagreement": ("disagreement", None, "Each node's estimated distance from the mean model."),
+    "epsilon": ("epsilon", None, "A bound on what is spent, which runs a little ahead."),
     "bytes": ("bytes_sent", None, "What each node has sent so far, before TLS."),
 }
 
@@ -52,10 +53,11 @@ def curve_charts(run: Run, happened: list[Incident]) -> Iterator[Chart]:
         lines = [_line(node, own, every) for node in run.nodes]
         network = np.column_stack(run.curve(shared, "iteration")) if shared else np.empty((0, 2))
         iterations, values = np.concatenate([network, *lines]).T
-        if np.isnan(values).all():
+        # An exact sum leaves the nodes no disagreement to show.
+        if np.isnan(values).all() or (name == "disagreement" and not np.nanmax(values)):
             continue
         axes = new_axes()
-        _draw_nodes(axes, run, lines, thin=bool(shared))
+        _draw_nodes(axes, run, lines, thin=bool(len(network)))
         if len(network):
             _draw(axes, network[outline(network[:, 1], POINTS)], INK, 2.2, "network")
         if suits_log(key, values):
@@ -63,12 +65,16 @@ def curve_charts(run: Run, happened: list[Incident]) -> Iterator[Chart]:
         zoomed = name == "accuracy" and _zoom_past_the_start(axes, iterations, values)
         if name == "bytes":
             axes.set_ylim(0, max(1, 1.05 * np.nanmax(values)))
+        elif name == "epsilon":
+            axes.set_ylim(bottom=0)
         _mark(axes, run, happened)
         label_axis(axes.xaxis, "iteration")
         label_axis(axes.yaxis, key)
         add_legend(axes)
         if every > 1:
             caption += f" Each point is the mean of {every:,} iterations."
+        if shared and not len(network):
+            caption = "Each node on its own test samples."
         if not any(map(len, lines)):
             caption = "The whole network. These folders hold no scores by node."
         caption += " The start is below the scale." * zoomed

@@ -37,6 +37,13 @@ class Start(BaseModel):
     settings: dict[str, Any] = {}
 
 
+class Tally(BaseModel):
+    """What all private runs on one site's data have spent."""
+
+    epsilon: Amount
+    runs: int
+
+
 class Summary(BaseModel):
     """A node's summary.json. The scores are among the extra fields."""
 
@@ -54,6 +61,9 @@ class Summary(BaseModel):
     took_part: dict[str, Any] = {}
     missing: list[str] = []
     error: str | None = None
+    epsilon: Amount | None = None
+    delta: Amount | None = None
+    tally: Tally | None = None
 
 
 class Saved(BaseModel):

@@ -11,7 +11,7 @@ from dasgd_node.report.nodes import NodeRecord
 from dasgd_node.report.page import Page, Table, Tone
 from dasgd_node.report.runs import Run
 from dasgd_node.report.style import name_of
-from dasgd_node.report.wording import ENDINGS, amount, counted, listed, score
+from dasgd_node.report.wording import ENDINGS, SCORES, amount, counted, listed, privacy_spent, score
 
 MAX_EVENTS = 500
 _FAILURES: dict[str, tuple[str, Tone]] = {
@@ -34,12 +34,14 @@ def run_report(run: Run) -> Page:
     if run.finished:
         ending = ENDINGS.get(run.state, "finished")
         headline = ": ".join(filter(None, [f"The run {ending}", score(run.scores)]))
+        headline += " (a noisy estimate)" * bool(run.scores and run.epsilon is not None)
     else:
         ending, tone = _FAILURES.get(run.state, ("failed", "bad"))
         headline = f"The run {ending}"
     latest = "{}" if run.finished else "Latest {}"
     totals = {
         **{latest.format(name_of(k)).capitalize(): amount(k, v) for k, v in run.scores.items()},
+        **({} if run.epsilon is None else {"Epsilon": amount("epsilon", run.epsilon)}),
         "Iterations": f"{run.furthest.iterations:,}",
         "Epochs": amount("epochs", run.epochs),
         "Time": amount("seconds", run.seconds),
@@ -48,7 +50,7 @@ def run_report(run: Run) -> Page:
     return Page(
         tone,
         headline,
-        [*_course(run, happened), *_caveats(run)],
+        [*_course(run, happened), *_privacy(run), *_caveats(run)],
         [_node_table(run)],
         [chart for chart in charts if chart],
         [table for table in (_event_table(happened), _settings_table(run)) if table.rows],
@@ -84,6 +86,23 @@ def _course(run: Run, happened: list[Incident]) -> Iterator[str]:
         yield f"Missing at the end: {listed(summary.missing)}."
 
 
+def _privacy(run: Run) -> Iterator[str]:
+    if run.epsilon is None:
+        return
+    if (summary := run.furthest.summary) and summary.delta:
+        tallies = [node.summary.tally for node in run.nodes if node.summary and node.summary.tally]
+        tally = max(tallies, key=lambda tally: tally.epsilon, default=None)
+        yield privacy_spent(run.epsilon, summary.delta, tally.model_dump() if tally else None)
+    else:
+        yield f"It has spent at most epsilon {amount('epsilon', run.epsilon)} so far."
+    if run.finished and not run.scores:
+        yield "The network released no score."
+    yield (
+        "Each node's own losses and scores on this page are exact, and epsilon does not cover "
+        "them. Show the page only to those who may see these sites' data."
+    )
+
+
 def _tally(happened: list[Incident]) -> Iterator[str]:
     for kind, count in Counter(incident.kind for incident in happened).items():
         peers = list(dict.fromkeys(peer for i in happened if i.kind == kind for peer in i.peers))
@@ -103,7 +122,8 @@ def _caveats(run: Run) -> Iterator[str]:
 
 
 def _node_table(run: Run) -> Table:
-    key = next(iter(run.scores), "test_loss")
+    own = (key for key in SCORES if run.furthest.last(f"local_{key}") is not None)
+    key = next(iter(run.scores), None) or next(own, "test_loss")
     rows = [
         {
             "Node": node.id,

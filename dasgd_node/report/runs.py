@@ -68,6 +68,11 @@ class Run:
         return {}
 
     @property
+    def epsilon(self) -> float | None:
+        """What a private run has spent, or until it has a summary, a bound on that."""
+        return self.furthest.last("epsilon")
+
+    @property
     def epochs(self) -> float:
         return self.furthest.last("epochs") or self.furthest.last("epoch") or 0
 

@@ -36,6 +36,8 @@ def amount(key: str, value: float | None) -> str:
         return f"{value:.2%}"
     if key.endswith("seconds"):
         return duration(value)
+    if key == "epsilon":
+        return f"{value:.3g}"
     if key == "bytes_sent":
         return size(value)
     return f"{value:,.0f}" if 1000 <= value < 1e9 else f"{value:.4g}"
@@ -45,6 +47,16 @@ def score(scores: Mapping[str, Any]) -> str:
     """The most telling of the network's scores."""
     key = next((key for key in SCORES if scores.get(key) is not None), None)
     return f"{key.replace('_', ' ')} {amount(key, scores[key])}" if key else ""
+
+
+def privacy_spent(epsilon: float, delta: float, tally: Mapping[str, Any] | None) -> str:
+    """A sentence on what a run has spent, and on the tally if that covers other runs too."""
+    text = f"It spent epsilon {epsilon:.3g} at delta {delta:g}"
+    if tally and tally["runs"] > 1:
+        text += (
+            f"; the tally of {tally['runs']} runs on this data is epsilon {tally['epsilon']:.3g}"
+        )
+    return f"{text}."
 
 
 def counted(count: float, noun: str) -> str:

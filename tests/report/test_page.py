@@ -1,4 +1,5 @@
 import base64
+import json
 import re
 import subprocess
 import sys
@@ -63,7 +64,7 @@ def test_a_real_run_gets_every_figure_and_its_own_numbers(tmp_path):
     assert f"used its budget: test accuracy {summary['test_accuracy']:.2%}" in page.text
     assert page.row("n2")[1:3] == ["budget", str(summary["iterations"])]
     assert list(page.figures) == [
-        *("accuracy", "test-loss", "loss", "stepsize", "disagreement", "bytes"),
+        *("accuracy", "test-loss", "loss", "stepsize", "bytes"),
         *("time", "timeline", "graph"),
     ]
     assert {"n0", "n1", "n2", "network", "settling"} <= set(page.figures["accuracy"])
@@ -73,6 +74,34 @@ def test_a_real_run_gets_every_figure_and_its_own_numbers(tmp_path):
     for name in page.figures:
         with Image.open(tmp_path / "report-figures" / f"{name}.png") as picture:
             assert picture.width == 880
+
+
+def test_nodes_that_disagree_get_a_chart_of_it(tmp_path):
+    (line, *_) = charts(write_run(tmp_path))["disagreement"].lines
+    assert set(line.get_ydata()) == {1e-3}
+
+
+def test_a_private_run_shows_what_it_spent_and_which_figures_are_exact(tmp_path):
+    document = ring(2, privacy={"epsilon": 2}, training={"iterations": 10})
+    simulated(document, tmp_path / "first")
+    summary = simulated(document, out := tmp_path / "second")
+    page, tally = reported(out), summary["tally"]["epsilon"]
+    assert 2 < tally < 4
+    assert f"test accuracy {summary['test_accuracy']:.2%} (a noisy estimate)" in page.text
+    assert f"at delta 1e-05; the tally of 2 runs on this data is epsilon {tally:.3g}" in page.text
+    assert ("epsilon" in page.figures, "network" in page.figures["accuracy"]) == (True, False)
+
+    for path in out.glob("*/summary.json"):
+        kept = {k: v for k, v in json.loads(path.read_text()).items() if not k.startswith("test_")}
+        path.write_text(json.dumps(kept))
+    unscored = reported(out)
+    assert "released no score" in unscored.text
+    assert f"{kept['local_test_accuracy']:.2%}" in unscored.row(kept["id"])
+    for path in out.glob("*/summary.json"):
+        path.unlink()
+    unfinished = reported(out)
+    assert "spent at most epsilon" in unfinished.text
+    assert "None" not in page.text + unscored.text + unfinished.text
 
 
 def test_an_older_releases_folder_is_reported_without_torch_or_grpc(tmp_path):

@@ -61,6 +61,9 @@ def run(arguments: Namespace) -> None:
     folder = arguments.out / peer_id
     summary = json.loads((folder / SUMMARY).read_bytes())
     if arguments.log_format == "json":
+        if topology.budget:
+            # Logs are often collected elsewhere, and exact scores are for this site alone.
+            summary = {key: v for key, v in summary.items() if not key.startswith("local_")}
         log.info("finished", extra={"fields": summary | {"model": str(folder / MODEL)}})
     else:
         print_outcome(summary, folder / MODEL)

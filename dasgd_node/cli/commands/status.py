@@ -1,4 +1,4 @@
-"""Show every reachable node's state, iteration, stepsize, loss and links."""
+"""Show every reachable node's state, iteration, stepsize, loss or epsilon, and links."""
 
 import json
 import sys
