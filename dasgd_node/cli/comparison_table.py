@@ -18,6 +18,7 @@ _COLUMNS: dict[str, tuple[str, Style, Style]] = {
     "test_metric": ("test metric", "{:#.4g}".format, "{:.2g}".format),
     "test_loss": ("test loss", "{:#.4g}".format, "{:.2g}".format),
     "train_loss": ("train loss", "{:#.4g}".format, "{:.2g}".format),
+    "epsilon": ("epsilon", "{:.3g}".format, "{:.1g}".format),
     "iterations": ("iterations", "{:.0f}".format, "{:.0f}".format),
     "seconds": ("seconds", "{:.1f}".format, "{:.1f}".format),
     "bytes_sent": ("sent", size, size),
@@ -39,7 +40,9 @@ def print_comparison(results: Sequence[Result]) -> None:
         table.add_row(Text(label), count, *(_estimate(key, runs) for key in keys))
         if failed:
             notes.append(f"Diverged, and left out: {label} (seed {', '.join(failed)}).")
-    if not all_tested:
+    if "epsilon" in keys:
+        notes.append("Private runs' scores are noisy estimates, and each run adds to the tally.")
+    if any("test_loss" not in figures and "epsilon" not in figures for figures in finished):
         notes.append("Runs that hold no samples out lack test scores; give the data a test set.")
     # A long line may wrap, but no figure is cut short to fit.
     Console(width=10_000).print(table)
@@ -53,4 +56,6 @@ def _estimate(key: str, runs: Sequence[Result]) -> str:
     mean, margin = mean_and_margin([run.figures.get(key, math.nan) for run in runs])
     if math.isnan(mean):
         return "-"
-    return of_mean(mean) if math.isnan(margin) else f"{of_mean(mean)} ± {of_margin(margin)}"
+    # Epsilon is planned, and hardly differs from seed to seed.
+    bare = math.isnan(margin) or key == "epsilon"
+    return of_mean(mean) if bare else f"{of_mean(mean)} ± {of_margin(margin)}"

@@ -25,6 +25,8 @@ from dasgd_node.launch.comparison.folders import folder_name, holding
 from dasgd_node.launch.comparison.listing import Listing
 from dasgd_node.launch.comparison.results import Result, mean_and_margin
 from dasgd_node.launch.comparison.running import compare
+from dasgd_node.report.comparison import load_comparison
+from dasgd_node.report.comparison_report import comparison_report
 from dasgd_node.topology.methods import METHODS
 from dasgd_node.topology.reading import parse_topology
 from tests import problems
@@ -377,3 +379,34 @@ def test_the_interval_is_students_over_the_samples_that_are_known(count, seed):
     expected = stats.ttest_1samp(curves, 0).confidence_interval(0.95)
     np.testing.assert_allclose([mean - margin, mean + margin], expected, atol=1e-9)
     np.testing.assert_equal(mean_and_margin(curves[:1]), (curves[0], [np.nan] * 3))
+
+
+def test_epsilon_is_varied_from_a_trusted_file_and_is_among_the_results(tmp_path, capsys):
+    base = parse_topology(ring(2, training={"iterations": 5}), ROOT)
+    results = compare(base, grid(base, typed("epsilon=1,4,null")), tmp_path, [1])
+    strict, lax, trusted = (row["epsilon"] for row in rows(tmp_path))
+    assert 0.95 < float(strict) <= 1 and 3.8 < float(lax) <= 4 and trusted == ""
+    print_comparison(results)
+    heading, *cases = (text.split() for text in capsys.readouterr().out.splitlines()[:4])
+    assert ("epsilon" in heading, cases[0][4], cases[2][4]) == (True, f"{float(strict):.3g}", "-")
+    page = comparison_report(load_comparison(tmp_path))
+    column = page.tables[0].headings.index("Epsilon")
+    assert [row[column] for row in page.tables[0].rows][1:] == [f"{float(lax):.3g}", "-"]
+    assert "local-test-accuracy-by-epoch" in [chart.name for chart in page.charts]
+
+
+@pytest.mark.parametrize("stored", [{}, {"privacy": '"trusted"'}])
+def test_runs_stored_with_or_without_trusted_are_found_but_not_taken_for_private(
+    tmp_path, started, stored
+):
+    document = ring(2, training={"iterations": 2})
+    compare(parse_topology(document, ROOT), AS_IT_IS, tmp_path, [1])
+    (path,) = tmp_path.glob("*/settings.json")
+    path.write_text(json.dumps(json.loads(path.read_text()) | stored))
+    assert started()
+    for privacy in ("trusted", None):
+        compare(parse_topology(document | {"privacy": privacy}, ROOT), AS_IT_IS, tmp_path, [1])
+    assert not started()
+    private = parse_topology(document | {"privacy": {"epsilon": 3}}, ROOT)
+    with pytest.raises(StorageError, match=r"privacy\."):
+        compare(private, AS_IT_IS, tmp_path, [1])

@@ -22,7 +22,7 @@ _INCIDENTAL = re.compile(
     r"training\.seed|network\.(\w+_timeout|linger|checkpoint_every|certs)"
     r"|peers\.\d+\.(address|bind)"
 )
-METHOD, SEED = "algorithm.name", "training.seed"
+METHOD, SEED, EPSILON = "algorithm.name", "training.seed", "privacy.epsilon"
 # The topology's keys that hold one section, and not a list of them.
 _SECTIONS: dict[str, type[Section]] = {
     name: kind
@@ -62,6 +62,9 @@ class Variant:
         dump = self.topology.model_dump(
             mode="json", exclude_none=True, exclude_defaults=not defaults
         )
+        if not self.topology.budget:
+            # `trusted` trains as a file without the key does.
+            dump.pop("privacy", None)
         return {
             key: json.dumps(value, ensure_ascii=False)
             for key, value in _flattened(dump).items()
@@ -175,8 +178,12 @@ def _full_key(typed: str, value: Any) -> str:
 def _overridden(topology: Topology, settings: Mapping[str, Any]) -> dict[str, Any]:
     """The topology as plain data, with the full keys of `settings` set. None unsets a key."""
     document = topology.model_dump(mode="json", exclude_unset=True)
+    if document.get("privacy") == "trusted" and any(k.startswith("privacy.") for k in settings):
+        del document["privacy"]
     for key, value in settings.items():
         _set(document, key.split("."), value, key)
+    if EPSILON in settings and settings[EPSILON] is None:
+        document["privacy"] = "trusted"
     return document
 
 

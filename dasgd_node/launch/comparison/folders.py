@@ -88,9 +88,11 @@ def _has_runs(folder: Path) -> bool:
 
 def _stored(folder: Path) -> dict[str, str]:
     try:
-        return _STORED.validate_json((folder / SETTINGS).read_bytes())
+        stored = _STORED.validate_json((folder / SETTINGS).read_bytes())
     except (FileNotFoundError, ValidationError):
         return {}
+    # Release 0.3.0 stored `privacy: trusted`, which bears on no result.
+    return {key: value for key, value in stored.items() if key != "privacy"}
 
 
 def _seen(wanted: dict[str, str], chosen: dict[str, str], had: dict[str, str]) -> dict[str, str]:

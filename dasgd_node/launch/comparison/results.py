@@ -29,6 +29,7 @@ class Figures(BaseModel):
     test_metric: float | None = None
     test_loss: float | None = None
     train_loss: float | None = None
+    epsilon: float | None = None
     iterations: int
     epochs: float
     seconds: float
