@@ -51,6 +51,8 @@ def run_child(topology: Topology, peer_id: str, out: Path, pipe: Connection, lea
     reporter = _Reporter(pipe)
     logging.getLogger("dasgd").addHandler(reporter)
     logging.getLogger("dasgd").setLevel(logging.INFO)
+    # Importing Opacus gives the root logger a handler, which would print each line again.
+    logging.getLogger("dasgd").propagate = False
     keep_freed_memory()
     # Collecting would write to every inherited object, and so copy its page.
     gc.freeze()

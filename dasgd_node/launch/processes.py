@@ -59,6 +59,7 @@ def _shared_imports(topology: Topology) -> list[str]:
     """What every node would import. The fork server does that once, and they share the memory."""
     reader = _READERS.get(topology.data.name or "", [])
     modules = ["dasgd_node.launch.child", "numpy.random", *reader]
+    modules += ["opacus.accountants"] * bool(topology.budget)
     return modules + ["torchvision"] * (topology.model.name in TORCHVISION_MODELS)
 
 

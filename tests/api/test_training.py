@@ -156,3 +156,24 @@ def test_ctrl_c_in_a_notebook_saves_and_the_same_call_resumes_bit_for_bit(tmp_pa
 def test_a_wrong_call_says_what_to_change(arguments, settings, message):
     with pytest.raises(InputError, match=message):
         dasgd_node.simulate(*arguments, **settings)
+
+
+@pytest.mark.parametrize("norm", [nn.Identity, nn.BatchNorm1d])
+def test_simulate_under_privacy_returns_a_working_model(norm):
+    torch.manual_seed(0)
+    model, told = nn.Sequential(nn.Linear(2, 16), norm(16), nn.ReLU(), nn.Linear(16, 2)), []
+    datasets = [points(seed, 600) for seed in range(3)]
+    trained = dasgd_node.simulate(model, datasets, privacy={"epsilon": 3}, on_finish=told.append)
+    assert accuracy(trained) > 0.9
+    assert 2.9 < told[0]["epsilon"] <= 3
+    assert isinstance(model[1], norm)
+
+
+def test_a_private_run_leaves_the_callers_logging_alone():
+    code = """
+        import logging, dasgd_node
+        dasgd_node.simulate("linear", "digits", peers=["a"], privacy={"epsilon": 3}, iterations=2)
+        print(logging.root.handlers, logging.root.level, logging.getLogger("dasgd").propagate)
+    """
+    ran = subprocess.run([sys.executable, "-c", textwrap.dedent(code)], capture_output=True)
+    assert ran.stdout.split() == [b"[]", b"30", b"True"], ran.stderr
