@@ -14,6 +14,7 @@ from dasgd_node.node.folder import storing
 
 NEW_INPUTS = {"csv": "data/new.csv", "images": "data/new", "python": "data/new.npy"}
 _SOILS = {"clay": -0.6, "loam": 0.5, "sand": 0.0, "peat": 1.0}
+_POOR, _GOOD = -0.8, 0.5
 _SHAPES = ("circle", "square", "triangle")
 
 
@@ -45,9 +46,9 @@ def _tables() -> dict[str, bytes]:
     """Fields and their harvests. Each site has its own column order and soils."""
     draw = random.Random(0)
     sites = {
-        "north": (2000, ["clay", "loam"]),
-        "south": (1200, ["sand", "loam"]),
-        "east": (800, ["peat", "clay", "sand"]),
+        "north": (4000, ["clay", "loam"]),
+        "south": (2400, ["sand", "loam"]),
+        "east": (1600, ["peat", "clay", "sand"]),
         "new": (5, list(_SOILS)),
     }
     made = {}
@@ -68,12 +69,15 @@ def _tables() -> dict[str, bytes]:
 
 def _field(draw: random.Random, soils: list[str]) -> dict[str, object]:
     rain, warmth, soil = draw.gauss(0, 1), draw.gauss(0, 1), draw.choice(soils)
-    growth = rain - 0.5 * warmth**2 + _SOILS[soil] + draw.gauss(0, 0.1)
+    growth = rain - 0.5 * warmth**2 + _SOILS[soil]
+    if min(abs(growth - _POOR), abs(growth - _GOOD)) < 0.15:
+        # A private run needs far more rows to learn the close calls.
+        return _field(draw, soils)
     return {
-        "rain_mm": round(600 + 150 * rain),
-        "temperature": round(16 + 3 * warmth, 1) if draw.random() > 0.03 else "",
+        "rain_mm": round(600 + 150 * rain, 3),
+        "temperature": round(16 + 3 * warmth, 3) if draw.random() > 0.01 else "",
         "soil": soil,
-        "harvest": "poor" if growth < -0.8 else "fair" if growth < 0.5 else "good",
+        "harvest": "poor" if growth < _POOR else "fair" if growth < _GOOD else "good",
     }
 
 
@@ -83,7 +87,7 @@ def _pictures() -> dict[str, bytes]:
     sites = {"north": _SHAPES, "south": _SHAPES[:2], "east": _SHAPES[1:]}
     made = {f"new/{shape}.png": _drawing(draw, shape) for shape in _SHAPES}
     for site, shapes in sites.items():
-        made |= {f"{site}/{s}/{n}.png": _drawing(draw, s) for s in shapes for n in range(80)}
+        made |= {f"{site}/{s}/{n}.png": _drawing(draw, s) for s in shapes for n in range(200)}
     return made
 
 

@@ -7,7 +7,9 @@ peers:
 data:
   name: csv
   target: harvest             # the column to predict; every other column is an input
-  # task: regression          # or classification; by default the target's values decide
+  classes: [poor, fair, good] # optional; finding them would spend some of the privacy budget
+  # group: farm               # the column that names a person, if one can have several rows
+  # task: classification      # or regression, without `classes`; by default the values decide
   # ignore: [field_name]      # columns to leave out
   # categorical: [postcode]   # numbers that stand for categories
   # test: data/test.csv       # by default each peer holds out some of its own rows
