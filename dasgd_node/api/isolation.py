@@ -13,7 +13,7 @@ import torch
 
 @contextmanager
 def isolated_from_caller() -> Iterator[None]:
-    """Leave the caller's random generators, threads and logging as they were, and show the log."""
+    """Leave the caller's random generators and thread count as they were, and show the log."""
     # gRPC reads this when it is imported. It would log every failed dial, which nodes report.
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
     log = logging.getLogger("dasgd")
@@ -24,10 +24,6 @@ def isolated_from_caller() -> Iterator[None]:
         if torch.cuda.is_initialized():
             stack.callback(torch.cuda.set_rng_state_all, torch.cuda.get_rng_state_all())
         stack.callback(torch.set_num_threads, torch.get_num_threads())
-        # Importing Opacus configures the root logger, unless the caller has done so.
-        if not (root := logging.getLogger()).handlers:
-            stack.callback(root.setLevel, root.level)
-            stack.callback(root.handlers.clear)
         if not log.hasHandlers():
             # Otherwise a node would await its peers for minutes without a word.
             handler = logging.StreamHandler(sys.stderr)
@@ -36,8 +32,6 @@ def isolated_from_caller() -> Iterator[None]:
             )
             log.addHandler(handler)
             stack.callback(log.removeHandler, handler)
-            stack.callback(setattr, log, "propagate", log.propagate)
-            log.propagate = False
             stack.callback(log.setLevel, log.level)
             log.setLevel(log.level or logging.INFO)
         yield

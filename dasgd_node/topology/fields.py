@@ -52,6 +52,8 @@ class Section(BaseModel):
             key = str(typed).strip().lower().replace("-", "_").replace(" ", "_")
             if key.isdigit():
                 raise ValueError(f"stray '{typed}': write decimals with a point, as in 0.3")
+            if ":" in key:
+                raise ValueError(f"write a space after the colon in '{typed}'")
             if key not in cls.model_fields:
                 raise ValueError(f"unknown key '{typed}'; {suggestion(key, cls.model_fields)}")
             if key in tidy:

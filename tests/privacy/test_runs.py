@@ -213,6 +213,7 @@ def test_a_damaged_record_of_spending_stops_the_run(tmp_path):
         ({"algorithm": {"initial_stepsize": 1}}, "algorithm.initial_stepsize: a private run"),
         ({"privacy": 3}, "neither `trusted` nor a budget"),
         ({"privacy": {"epsilon": 0}}, "privacy.epsilon: should be greater"),
+        ({"privacy": {"epsilon:3": None}}, "write a space after the colon in 'epsilon:3'"),
         ({"privacy": {"epsilom": 3}}, "did you mean 'epsilon'"),
     ],
 )
