@@ -23,7 +23,6 @@ class FixedPoint:
 
     def __init__(self, sizes: Sequence[int], dtype: np.dtype, bits: int, members: int) -> None:
         self.integers = np.dtype(f"<i{bits // 8}")
-        self.size = sum(sizes) * self.integers.itemsize
         self._sizes, self._bits = sizes, bits
         self._dtype = np.dtype(np.float64) if bits == 64 else dtype
         self._usable = bits - 1 - members.bit_length()
@@ -44,9 +43,10 @@ class FixedPoint:
         moved = np.where(exponents >= bounds, exponents + fresh, kept)
         return np.where(exponents == NOTHING, bounds, moved)
 
-    def encode(self, values: np.ndarray, bounds: np.ndarray, out: np.ndarray) -> None:
+    def encode(self, values: np.ndarray, bounds: np.ndarray) -> np.ndarray:
         scaled = np.multiply(values, self._scales(bounds, 1), dtype=self._dtype)
-        np.copyto(out, np.rint(scaled, out=scaled), casting="unsafe")
+        integers: np.ndarray = np.rint(scaled, out=scaled).astype(self.integers)
+        return integers
 
     def decode(self, integers: np.ndarray, bounds: np.ndarray) -> np.ndarray:
         return np.multiply(integers, self._scales(bounds, -1), dtype=self._dtype, casting="unsafe")
@@ -70,8 +70,11 @@ class Rounding:
         self._float_bytes = (self._blocks + length - self._rounded) * dtype.itemsize
         self.size = self._float_bytes + self._rounded * bits // 8
 
-    def encode(self, values: np.ndarray, out: np.ndarray) -> None:
-        scales, raw, integers = self._parts(out)
+    def encode(
+        self,
+        values: np.ndarray,
+    ) -> np.ndarray:
+        scales, raw, integers = self._parts(data := np.empty(self.size, np.uint8))
         raw[:] = values[self._rounded :]
         if self._blocks:
             blocks = values[: self._rounded].reshape(-1, BLOCK)
@@ -80,6 +83,7 @@ class Rounding:
             np.maximum(peaks, np.finfo(self._dtype).tiny, out=scales)
             np.rint(np.divide(blocks, scales, out=work), out=work)
             np.copyto(integers, work, casting="unsafe")
+        return data
 
     def decode(self, data: np.ndarray, out: np.ndarray) -> None:
         """Raises ValueError for values that are not finite. Any hardware gives the same bits."""

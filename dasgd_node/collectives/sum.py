@@ -19,8 +19,12 @@ from dasgd_node.transport.group import Group
 
 # Below this many values an owner, parcels cost more than sharing the work saves.
 LEAST_SHARE = 2**15
-# An owner's pieces travel together up to this many values, which bounds an exchange's memory.
+# An owner's pieces are under way together up to this many values, which bounds the memory taken.
 BUNDLE = 2**20
+# They travel in parcels of about this many values, so that a member passes one on while the next
+# arrives. It is a whole number of rounding blocks, and fits in one frame at 32 bits.
+PARCEL = 2**16 - 2**10
+_PADDING = np.zeros(8, np.uint8)
 
 # By the name of a piece, the bounds of its tensors. All members must pass the same.
 Bounds = Mapping[str, tuple[int, ...]]
@@ -36,7 +40,7 @@ class Piece:
     owner: str
     values: Tensor
     sizes: Sequence[int]
-    # Receives the result. It may be `values` itself.
+    # Receives the result. It may be `values` itself, and is no longer.
     result: Tensor
     # What the owner makes of the members' mean. It may overwrite its argument.
     finish: Callable[[Tensor], Tensor] = lambda mean: mean
@@ -72,8 +76,8 @@ def tree_mean(group: Group, tag: str, pieces: Sequence[Piece], bounds: Bounds) -
     bounds = dict(bounds)
     for wave in _waves(pieces):
         while wave:
-            sums = [_ScaledSum(bundle, bounds, len(group.members)) for bundle in wave]
-            reduce_over_trees(group, tag, sums)
+            sums = [_ScaledBundle(bundle, bounds, len(group.members)) for bundle in wave]
+            reduce_over_trees(group, tag, [parcel for each in sums for parcel in each.parcels()])
             for done in sums:
                 bounds |= done.next_bounds()
             wave = [bundle for bundle, done in zip(wave, sums, strict=True) if done.overflowed]
@@ -85,8 +89,8 @@ def masked_mean(
 ) -> None:
     """Like `tree_mean` under fixed bounds, which the values must keep. Masks must sum to zero."""
     for wave in _waves(pieces):
-        sums = [_Sum(bundle, bounds, len(group.members), mask) for bundle in wave]
-        reduce_over_trees(group, tag, sums)
+        sums = [_Bundle(bundle, bounds, len(group.members), mask) for bundle in wave]
+        reduce_over_trees(group, tag, [parcel for each in sums for parcel in each.parcels()])
 
 
 def _waves(pieces: Sequence[Piece]) -> Iterator[list[list[Piece]]]:
@@ -101,127 +105,148 @@ def _waves(pieces: Sequence[Piece]) -> Iterator[list[list[Piece]]]:
         yield [bundle for bundle in wave if bundle]
 
 
-class _Layout:
-    """Where parts of the given sizes lie in a parcel. Each starts at a multiple of 8 bytes."""
+class _Bundle:
+    """One member's part in summing one owner's pieces. Integers wrap round, so masks cancel."""
 
-    def __init__(self, sizes: Sequence[int]) -> None:
-        *starts, self.size = itertools.accumulate((size + -size % 8 for size in sizes), initial=0)
-        self._spans = [slice(at, at + size) for at, size in zip(starts, sizes, strict=True)]
-
-    def parts(self, data: np.ndarray) -> list[np.ndarray]:
-        if len(data) != self.size:
-            raise ValueError(f"sent {len(data):,} bytes where {self.size:,} were due")
-        return [data[span] for span in self._spans]
-
-
-class _Sum:
-    """One member's part in summing one owner's bundle. Integers wrap round, so masks cancel."""
+    overflowed = False
 
     def __init__(
-        self,
-        pieces: list[Piece],
-        bounds: Bounds,
-        members: int,
-        mask: Mask | None = None,
-        preamble: int = 0,
+        self, pieces: list[Piece], bounds: Bounds, members: int, mask: Mask | None = None
     ) -> None:
-        self.root, self._pieces, self._members, self._mask = pieces[0].owner, pieces, members, mask
+        self.pieces, self._members, self._mask = pieces, members, mask
         self._values = [piece.values.cpu().numpy() for piece in pieces]
         self._bounds = [np.array(bounds.get(p.name) or [NOTHING] * len(p.sizes)) for p in pieces]
-        pairs = list(zip(pieces, self._values, strict=True))
-        self._up = [FixedPoint(p.sizes, own.dtype, p.bits_up, members) for p, own in pairs]
-        self._down = [
-            Rounding(len(p.result), np.dtype(f"<f{p.result.itemsize}"), p.bits_down) for p in pieces
+        self.codecs = [
+            FixedPoint(piece.sizes, own.dtype, piece.bits_up, members)
+            for piece, own in zip(pieces, self._values, strict=True)
         ]
-        self._up_layout = _Layout([preamble, *(codec.size for codec in self._up)])
-        self._down_layout = _Layout([preamble, *(codec.size for codec in self._down)])
-        self._total: np.ndarray | None = None
+        self._totals: dict[int, np.ndarray] = {}
+        self._results: dict[int, np.ndarray] = {}
 
-    def add(self, child: str, data: np.ndarray) -> None:
-        for own, theirs in zip(self._integers(self._own()), self._integers(data), strict=True):
-            own += theirs
+    def parcels(self) -> Iterator["_Parcel"]:
+        spans: list[tuple[int, slice]] = []
+        for place, values in enumerate(self._values):
+            for start in range(0, len(values), PARCEL):
+                span = slice(start, min(start + PARCEL, len(values)))
+                if sum(s.stop - s.start for _, s in (*spans, (place, span))) > PARCEL:
+                    yield _Parcel(self, spans)
+                    spans = []
+                spans.append((place, span))
+        yield _Parcel(self, spans)
 
-    def subtotal(self) -> np.ndarray:
-        total, self._total = self._own(), None
-        return total
+    def total(self, place: int) -> np.ndarray:
+        """This member's integers for a piece, to which its children's are added."""
+        if place not in self._totals:
+            total = self._totals[place] = self.codecs[place].encode(
+                self._values[place], self._bounds[place]
+            )
+            if self._mask:
+                self._mask(self.pieces[place].name, total)
+        return self._totals[place]
 
-    def answer(self) -> np.ndarray:
-        data, totals = np.zeros(self._down_layout.size, np.uint8), _Sum.subtotal(self)
-        parts = zip(self._integers(totals), self._down_layout.parts(data)[1:], strict=True)
-        for place, (total, out) in enumerate(parts):
-            piece, mean = self._pieces[place], self._up[place].decode(total, self._bounds[place])
-            result = piece.finish(torch.from_numpy(mean).div_(self._members).to(piece.result))
-            self._down[place].encode(result.nan_to_num_(0, 0, 0).cpu().numpy(), out)
-        return data
+    def result(self, place: int) -> np.ndarray:
+        """At the owner, once all is added up."""
+        if place not in self._results:
+            piece, total = self.pieces[place], self.total(place)
+            mean = torch.from_numpy(self.codecs[place].decode(total, self._bounds[place]))
+            result = piece.finish(mean.div_(self._members).to(piece.result))
+            self.release(place)
+            # Parcels go in order, so the last piece's result has been sent.
+            self._results = {place: result.nan_to_num_(0, 0, 0).cpu().numpy()}
+        return self._results[place]
 
-    def take(self, data: np.ndarray) -> None:
-        parts = self._down_layout.parts(data)[1:]
-        for piece, codec, part in zip(self._pieces, self._down, parts, strict=True):
-            codec.decode(part, (on_host := piece.result.cpu()).numpy())
-            piece.result.copy_(on_host)
+    def release(self, place: int) -> None:
+        """The piece's integers are needed no more."""
+        del self._totals[place]
 
-    def _own(self) -> np.ndarray:
-        """This member's integers, to which its children's are added."""
-        if self._total is None:
-            self._total = np.zeros(self._up_layout.size, np.uint8)
-            for place, out in enumerate(self._integers(self._total)):
-                self._up[place].encode(self._values[place], self._bounds[place], out)
-                if self._mask:
-                    self._mask(self._pieces[place].name, out)
-        return self._total
+    def preamble(self) -> np.ndarray:
+        return np.empty(0, np.uint8)
 
-    def _integers(self, data: np.ndarray) -> list[np.ndarray]:
-        parts = self._up_layout.parts(data)[1:]
-        return [part.view(codec.integers) for codec, part in zip(self._up, parts, strict=True)]
+    def hear(self, data: np.ndarray) -> None:
+        """Take in the preamble with which `data` begins."""
 
 
-class _ScaledSum(_Sum):
-    """A sum whose parcels begin with the largest exponent that each tensor has had so far."""
+class _ScaledBundle(_Bundle):
+    """A bundle whose parcels begin with the largest exponent of each tensor in the subtree."""
 
     def __init__(self, pieces: list[Piece], bounds: Bounds, members: int) -> None:
+        super().__init__(pieces, bounds, members)
         counts = [len(piece.sizes) for piece in pieces]
-        super().__init__(pieces, bounds, members, preamble=2 * sum(counts))
-        pairs = zip(self._up, self._values, strict=True)
+        pairs = zip(self.codecs, self._values, strict=True)
         self._exponents = np.concatenate([codec.exponents(own) for codec, own in pairs])
-        self._limits = np.repeat([codec.limit for codec in self._up], counts)
+        self._limits = np.repeat([codec.limit for codec in self.codecs], counts)
         self._all_bounds, self._cuts = np.concatenate(self._bounds), np.cumsum(counts)[:-1]
+        self.overflowed = bool((self._exponents > self._all_bounds).any())
 
-    @property
-    def overflowed(self) -> bool:
-        return bool((self._exponents > self._all_bounds).any())
+    def preamble(self) -> np.ndarray:
+        return self._exponents.astype("<i2").view(np.uint8)
 
-    def add(self, child: str, data: np.ndarray) -> None:
-        self._exponents = np.maximum(self._exponents, self._read_exponents(data))
-        if not self.overflowed:
-            super().add(child, data)
-
-    def subtotal(self) -> np.ndarray:
-        return self._with_exponents(super().subtotal)
-
-    def answer(self) -> np.ndarray:
-        return self._with_exponents(super().answer)
-
-    def take(self, data: np.ndarray) -> None:
-        self._exponents = self._read_exponents(data)
-        if not self.overflowed:
-            super().take(data)
+    def hear(self, data: np.ndarray) -> None:
+        if len(data) < (due := 2 * len(self._exponents)):
+            raise ValueError(f"sent {len(data):,} bytes where at least {due:,} were due")
+        if ((exponents := data[:due].view("<i2")) > self._limits).any():
+            raise ValueError("sent values that are not finite")
+        self._exponents = np.maximum(self._exponents, exponents)
+        self.overflowed = bool((self._exponents > self._all_bounds).any())
 
     def next_bounds(self) -> Bounds:
         exponents = np.split(self._exponents, self._cuts)
-        parts = zip(self._pieces, self._up, self._bounds, exponents, strict=True)
+        parts = zip(self.pieces, self.codecs, self._bounds, exponents, strict=True)
         return {p.name: tuple(codec.next_bounds(b, e).tolist()) for p, codec, b, e in parts}
 
-    def _with_exponents(self, rest: Callable[[], np.ndarray]) -> np.ndarray:
-        preamble = self._exponents.astype("<i2").view(np.uint8)
-        if self.overflowed:
-            return preamble
-        (data := rest())[: len(preamble)] = preamble
-        return data
 
-    def _read_exponents(self, data: np.ndarray) -> np.ndarray:
-        if len(data) < (due := 2 * len(self._exponents)):
-            raise ValueError(f"sent {len(data):,} bytes where at least {due:,} were due")
-        exponents = data[:due].view("<i2").astype(np.int64)
-        if (exponents > self._limits).any():
-            raise ValueError("sent values that are not finite")
-        return exponents
+class _Parcel:
+    """The reduction of some spans of a bundle's pieces. After an overflow only preambles travel."""
+
+    def __init__(self, bundle: _Bundle, spans: list[tuple[int, slice]]) -> None:
+        self.root, self._bundle, self._spans = bundle.pieces[0].owner, bundle, spans
+
+    def add(self, child: str, data: np.ndarray) -> None:
+        bundle = self._bundle
+        bundle.hear(data)
+        if not bundle.overflowed:
+            totals = [bundle.total(place)[span] for place, span in self._spans]
+            for own, theirs in zip(
+                totals, self._split(data, [t.nbytes for t in totals]), strict=True
+            ):
+                own += theirs.view(own.dtype)
+
+    def subtotal(self) -> np.ndarray:
+        bundle, parts = self._bundle, []
+        for place, span in [] if bundle.overflowed else self._spans:
+            parts.append((total := bundle.total(place))[span].view(np.uint8))
+            if span.stop == len(total):
+                bundle.release(place)
+        return self._joined(parts)
+
+    def answer(self) -> np.ndarray:
+        bundle = self._bundle
+        spans = [] if bundle.overflowed else self._spans
+        return self._joined([self._rounding(p, s).encode(bundle.result(p)[s]) for p, s in spans])
+
+    def take(self, data: np.ndarray) -> None:
+        self._bundle.hear(data)
+        if not self._bundle.overflowed:
+            codecs = [self._rounding(*span) for span in self._spans]
+            parts = self._split(data, [codec.size for codec in codecs])
+            for (place, span), codec, part in zip(self._spans, codecs, parts, strict=True):
+                result = self._bundle.pieces[place].result[span]
+                codec.decode(part, (on_host := result.cpu()).numpy())
+                result.copy_(on_host)
+
+    def _rounding(self, place: int, span: slice) -> Rounding:
+        piece = self._bundle.pieces[place]
+        length = len(range(len(piece.result))[span])
+        return Rounding(length, np.dtype(f"<f{piece.result.itemsize}"), piece.bits_down)
+
+    def _joined(self, parts: list[np.ndarray]) -> np.ndarray:
+        """The preamble and the parts, each padded to a multiple of 8 bytes."""
+        padded = [(part, _PADDING[: -len(part) % 8]) for part in (self._bundle.preamble(), *parts)]
+        return np.concatenate(list(itertools.chain(*padded)))
+
+    def _split(self, data: np.ndarray, sizes: list[int]) -> list[np.ndarray]:
+        padded = (size + -size % 8 for size in (len(self._bundle.preamble()), *sizes))
+        *starts, due = itertools.accumulate(padded)
+        if len(data) != due:
+            raise ValueError(f"sent {len(data):,} bytes where {due:,} were due")
+        return [data[start : start + size] for start, size in zip(starts, sizes, strict=True)]

@@ -17,6 +17,7 @@ from dasgd_node.transport.wire import Assembler, Misbehaviour, Parcel
 log = logging.getLogger("dasgd")
 
 MAX_NOTES_BYTES = 32 * 1024 * 1024
+MEAN_PARCEL_BYTES = 128 * 1024
 BAN_SECONDS = 60.0
 # How long a node that was asked to leave still waits for one parcel.
 PARTING_SECONDS = 5.0
@@ -61,8 +62,6 @@ class Mesh:
     ) -> None:
         self.me, self.declared, self.leaving = me, declared, leaving
         self.parcel_limit = MAX_NOTES_BYTES
-        # An honest neighbour is at most one collective call ahead, and a call has a tree a peer.
-        self.inbox_limit = 2 * len(declared.rows) + 4
         self.bytes_sent = 0
         self.seconds_waited = 0.0
         self._busy_timeout = busy_timeout
@@ -77,6 +76,11 @@ class Mesh:
     def hung(self) -> bool:
         """Whether the node has been inside one computation for too long."""
         return time.monotonic() - self._active > self._busy_timeout
+
+    @property
+    def inbox_limit(self) -> int:
+        """An honest neighbour is at most one call ahead, with a tree a peer and long parcels."""
+        return 2 * len(self.declared.rows) + 4 + self.parcel_limit // MEAN_PARCEL_BYTES
 
     # For links.
 

@@ -74,6 +74,8 @@ def record(settings: dict[str, Any], sites: Sequence[Given]) -> Recording:
         # The runs must not add to the privacy tally of whoever makes them.
         mock.patch.dict(os.environ, XDG_STATE_HOME=name),
         mock.patch.object(sums, "reduce_over_trees", reducing),
+        # Each sum is then one parcel. The integers in it are the same.
+        mock.patch.object(sums, "PARCEL", sums.BUNDLE),
         mock.patch.object(Node, "_build", building),
     ):
         ring = {"peers": [{"id": peer} for peer in PEERS], "graph": "ring", "data": GIVEN}
@@ -82,33 +84,35 @@ def record(settings: dict[str, Any], sites: Sequence[Given]) -> Recording:
     return Recording(np.stack(gradients), replicas[MEMBER])
 
 
-def _overheard(total: sums._Sum, reduce: Callable[[], None]) -> list[np.ndarray]:
+def _overheard(parcel: sums._Parcel, reduce: Callable[[], None]) -> list[np.ndarray]:
     """Let one sum run at its owner, and return what the owner can read of the others' parts."""
-    parcels, add = [], total.add
+    heard, add, bundle = [], parcel.add, parcel._bundle
 
     def receive(child: str, data: np.ndarray) -> None:
         add(child, data)
         # After an overflow the parcels hold only exponents, and the sum goes again.
-        if not getattr(total, "overflowed", False):
-            parcels.append(total._integers(data.copy()))
+        if not bundle.overflowed:
+            totals = [bundle.total(place) for place in range(len(bundle.pieces))]
+            parts = parcel._split(data.copy(), [total.nbytes for total in totals])
+            heard.append([part.view(t.dtype) for part, t in zip(parts, totals, strict=True)])
 
-    with mock.patch.object(total, "add", receive):
+    with mock.patch.object(parcel, "add", receive):
         reduce()
-    if total._mask:
-        parcels = [_unmasked(total, parcels)]
-    return [_gradient(total, integers) for integers in parcels]
+    if bundle._mask:
+        heard = [_unmasked(bundle, heard)]
+    return [_gradient(bundle, integers) for integers in heard]
 
 
-def _unmasked(total: sums._Sum, parcels: list[list[np.ndarray]]) -> list[np.ndarray]:
+def _unmasked(bundle: sums._Bundle, heard: list[list[np.ndarray]]) -> list[np.ndarray]:
     """The owner's masks cancel all others. Its own gradient and noise stay out of this sum."""
-    pieces = [np.sum(parts, axis=0, dtype=parts[0].dtype) for parts in zip(*parcels, strict=True)]
-    for piece, integers in zip(total._pieces, pieces, strict=True):
-        total._mask(piece.name, integers)
+    pieces = [np.sum(parts, axis=0, dtype=parts[0].dtype) for parts in zip(*heard, strict=True)]
+    for piece, integers in zip(bundle.pieces, pieces, strict=True):
+        bundle._mask(piece.name, integers)
     return pieces
 
 
-def _gradient(total: sums._Sum, integers: list[np.ndarray]) -> np.ndarray:
+def _gradient(bundle: sums._Bundle, integers: list[np.ndarray]) -> np.ndarray:
     """The model's shards, decoded and laid end to end. Other pieces travel beside them."""
-    parts = zip(total._pieces, total._up, integers, total._bounds, strict=True)
+    parts = zip(bundle.pieces, bundle.codecs, integers, bundle._bounds, strict=True)
     shards = [codec.decode(v, bounds) for p, codec, v, bounds in parts if p.name.startswith("g ")]
     return np.concatenate(shards, dtype=np.float32)

@@ -82,6 +82,7 @@ def test_the_sum_does_not_depend_on_the_graph_or_the_owner():
 @pytest.mark.parametrize("bits", [32, 16])
 def test_a_spike_at_one_peer_is_summed_whole_and_steady_values_go_once(bits, monkeypatch):
     monkeypatch.setattr(tree_sum, "BUNDLE", 1000)
+    monkeypatch.setattr(tree_sum, "PARCEL", 3072)
     torch.manual_seed(0)
     weights, vectors = parse_topology(ring(), ROOT).weights, torch.randn(3, 5, 40_000)
     vectors[2, 3] *= 1e6
@@ -104,9 +105,9 @@ def test_a_spike_at_one_peer_is_summed_whole_and_steady_values_go_once(bits, mon
 def test_the_members_largest_values_cannot_overflow_the_integers(bits, members, bound):
     codec = FixedPoint([2], np.dtype(np.float32), bits, members)
     largest = np.nextafter(np.float32(2.0**bound), np.float32(0))
-    values, integers = np.array([largest, -largest]), np.empty(2, codec.integers)
+    values = np.array([largest, -largest])
     assert codec.exponents(values).tolist() == [bound]
-    codec.encode(values, np.array([bound]), integers)
+    integers = codec.encode(values, np.array([bound]))
     total = codec.decode(integers * members, np.array([bound]))
     assert total == pytest.approx(values.astype(float) * members, rel=1e-6)
 
@@ -116,8 +117,7 @@ def test_rounding_errs_by_half_a_step_and_keeps_zeros_and_the_tail(length, bits,
     torch.manual_seed(seed)
     vector = (torch.randn(length) * (torch.rand(length) < 0.7) * 10**size).numpy()
     codec, back = Rounding(length, vector.dtype, bits), np.empty_like(vector)
-    codec.encode(vector, data := np.empty(codec.size, np.uint8))
-    codec.decode(data, back)
+    codec.decode(codec.encode(vector), back)
     assert (back == vector)[length // BLOCK * BLOCK :].all()
     assert not back[vector == 0].any()
     step = max(np.abs(vector).max() / (2 ** (bits - 1) - 1), torch.finfo().tiny)

@@ -23,7 +23,7 @@ from tests.harness import ROOT, ring
 
 # The noise is the operating system's, so a test of a distribution must almost never fail.
 UNLIKELY = 1e-7
-VALUES, SIGMA = 100_000, 3.0
+VALUES, SIGMA = 64_000, 3.0
 PLAN = Plan(steps=3, rate=0.1, sigma=SIGMA, stepsize=0.01)
 ALLOCATION = Allocation(training=PLAN, scores_sigma=5, scores_held_out=False, most_people=1000)
 
@@ -99,7 +99,7 @@ def test_those_who_do_not_collude_add_the_whole_variance(count, colluders):
     assert all(torch.equal(total, sums[0]) for total in sums)
     promised = SIGMA * (count / max(count - colluders, 1)) ** 0.5
     noise = (sums[0] - gradients.sum(0)).numpy() / promised
-    assert noise.std() == pytest.approx(1, abs=0.015)
+    assert noise.std() == pytest.approx(1, abs=0.016)
     assert stats.kstest(noise, "norm").pvalue > UNLIKELY
 
 

@@ -147,7 +147,7 @@ def parcel(view, size, data=b""):
 @pytest.mark.parametrize(
     ("frames", "fault"),
     [
-        (lambda view: parcel(view, 4, b"1234") * 9, "sent a flood of parcels"),
+        (lambda view: parcel(view, 4, b"1234") * 1500, "sent a flood of parcels"),
         (lambda view: [wire.HEARTBEAT] * 200_000, "sent a flood of frames"),
         (lambda view: parcel(view, 1 << 40), "announced 1,099,511,627,776 bytes"),
         (lambda view: parcel(view, 2, b"1234"), "sent more bytes than it announced"),
@@ -162,7 +162,7 @@ def test_a_peer_that_breaks_the_protocol_is_dropped_and_named(pair, caplog, fram
     sending.link.send(frames(view))
     eventually(lambda: not ends.meshes["n0"].linked("n1"), "the drop")
     assert f"dropped n1: it {fault}" in caplog.text
-    assert len(received.inbox) <= 8
+    assert len(received.inbox) <= ends.meshes["n0"].inbox_limit
     eventually(lambda: "has dropped n1" in link_state(ends, "n1", "n0"), "the next refusal")
 
 
