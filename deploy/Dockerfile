@@ -1,6 +1,7 @@
 # Build from the repository's root, for linux/amd64 or linux/arm64:
 #   docker build -f deploy/Dockerfile -t dasgd-node:cpu .
 #   docker build -f deploy/Dockerfile -t dasgd-node:cuda --target cuda .
+# Add --build-arg EXTRAS=huggingface for Hugging Face and timm models.
 ARG BASE=python:3.12-slim
 
 FROM ${BASE} AS base
@@ -18,11 +19,15 @@ RUN pip wheel --no-deps --wheel-dir /wheels /source
 # PyPI's torch brings the CUDA libraries with it, and needs only the host's driver.
 FROM base AS cuda
 RUN pip install torch torchvision
-RUN --mount=from=wheel,source=/wheels,target=/wheels pip install /wheels/*.whl
+ARG EXTRAS
+RUN --mount=from=wheel,source=/wheels,target=/wheels \
+    pip install "$(echo /wheels/*.whl)${EXTRAS:+[$EXTRAS]}"
 USER 1000:1000
 
 # Last, and so the default.
 FROM base AS cpu
 RUN pip install torch torchvision --index-url https://download.pytorch.org/whl/cpu
-RUN --mount=from=wheel,source=/wheels,target=/wheels pip install /wheels/*.whl
+ARG EXTRAS
+RUN --mount=from=wheel,source=/wheels,target=/wheels \
+    pip install "$(echo /wheels/*.whl)${EXTRAS:+[$EXTRAS]}"
 USER 1000:1000

@@ -39,11 +39,10 @@ def predict(
     """One prediction a sample, in the order of `inputs`: a class label or a number.
 
     `inputs` is a CSV, image or NumPy file, a folder or list of images, a list of dicts, a
-    DataFrame or an array. It is preprocessed as the run's own data was.
+    DataFrame or an array. It is preprocessed as the run's own data was. A text model also takes
+    a JSON Lines file or a list of texts, and a language model answers with what follows each.
     """
-    from dasgd_node.data.new_inputs import new_inputs
-
     with isolated_from_caller():
         predictor = Predictor(weights_of(run), model)
-        examples = new_inputs(predictor.card, inputs, decimal).examples
+        examples = predictor.read(inputs, decimal).examples
         return [prediction for prediction, _ in predictor.answers(examples)]

@@ -7,24 +7,30 @@ from typing import Any
 from pydantic import BaseModel, TypeAdapter, ValidationError
 
 from dasgd_node.errors import InputError
+from dasgd_node.topology.model import is_hub_name
 
 CARD = "model.json"
 # What this site calls the classes whose names privacy has withheld. It is no part of the model.
 OWN_CLASSES = "classes.json"
 # The folder of the model factory's source files.
 CODE = "code"
+# The folder of a Hugging Face or timm model's settings and tokenizer.
+PRETRAINED = "pretrained"
 # Format 2 adds hashed categories and clipped inputs, which a reader of format 1 would pass over.
-FORMATS = (1, 2)
+# Format 3 adds Hugging Face and timm models.
+FORMATS = (1, 2, 3)
 
 
-def format_for(inputs: dict[str, Any] | None) -> int:
-    """The oldest format that holds this encoding."""
+def format_for(inputs: dict[str, Any] | None, name: str | None = None) -> int:
+    """The oldest format that holds this encoding and a model of this name."""
+    if is_hub_name(name):
+        return 3
     parts = [inputs, *inputs.get("columns", [])] if inputs else []
     return 2 if any(part.get("limit") or part.get("spare") for part in parts) else 1
 
 
 class Card(BaseModel):
-    """`inputs` is a table's or an array's encoding, and None if the user's code made the inputs."""
+    """`inputs` is the encoding of rows, arrays or text, and None if the user's code made them."""
 
     format: int
     name: str | None
@@ -35,6 +41,11 @@ class Card(BaseModel):
     regression: bool
     classes: list[str] | None
     inputs: dict[str, Any] | None
+
+    @property
+    def generates(self) -> bool:
+        """Whether it is a language model, which continues a text."""
+        return bool(self.inputs and self.inputs.get("causal"))
 
     @classmethod
     def read(cls, folder: Path) -> "Card":

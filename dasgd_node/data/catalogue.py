@@ -6,6 +6,7 @@ from dasgd_node.data.public import public_source
 from dasgd_node.data.seeds import seed_everything
 from dasgd_node.data.source import Source
 from dasgd_node.errors import InputError, blaming
+from dasgd_node.topology.data import ROW_KINDS
 from dasgd_node.topology.model import GIVEN
 from dasgd_node.topology.schema import Topology
 
@@ -24,6 +25,10 @@ def read_source(topology: Topology, peer_id: str) -> Source:
             return given_source(factory(index, count), spec.workers, spec.limit)
     if spec.name == GIVEN:
         raise InputError("`data: given` is for the Python API; name a kind of data or a factory")
+    if spec.name in ROW_KINDS and topology.model.from_hub:
+        from dasgd_node.data.text import TextSource
+
+        return TextSource(topology, peer_id)
     if spec.name == "csv":
         from dasgd_node.data.tables import CsvSource
 

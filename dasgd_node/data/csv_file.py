@@ -1,13 +1,15 @@
-"""A CSV file as named columns of text, however it was saved."""
+"""A CSV or JSON Lines file as named columns of text, however it was saved."""
 
+import codecs
 import csv
 import io
 import itertools
+import json
 import re
 import unicodedata
 from collections import Counter
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import reduce
 from pathlib import Path
 from typing import Any
@@ -18,6 +20,7 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from dasgd_node.errors import InputError
+from dasgd_node.topology.data import Decimal
 from dasgd_node.topology.fields import suggestion
 
 MAX_BYTES = 4 << 30
@@ -56,11 +59,16 @@ class Cells:
 
 @dataclass(frozen=True)
 class Table:
-    """Columns by their `column_key`, in the file's order."""
+    """Columns by their `column_key`, in the file's order.
+
+    Only JSON fixes the `decimal` mark, and has `nested` columns, by the first row that is so.
+    """
 
     file: str
     separator: str
     columns: dict[str, Cells]
+    decimal: Decimal | None = None
+    nested: dict[str, int] = field(default_factory=dict)
 
     @property
     def rows(self) -> np.ndarray:
@@ -70,11 +78,16 @@ class Table:
         if (key := column_key(name)) not in self.columns:
             mend = suggestion(key, self.columns)
             raise InputError(f"{self.file} has no column '{name}'; {mend:.300}")
+        if key in self.nested:
+            raise InputError(
+                f"{self.file}, row {self.nested[key]}: '{name}' holds a list or an object, "
+                "where one text or number is needed"
+            )
         return self.columns[key]
 
     def where(self, keep: np.ndarray) -> "Table":
         columns = {key: cells.where(keep) for key, cells in self.columns.items()}
-        return Table(self.file, self.separator, columns)
+        return replace(self, columns=columns)
 
 
 def mask(booleans: pa.Array) -> np.ndarray:
@@ -121,6 +134,55 @@ def parse_table(content: bytes, file: str, expected: Collection[str]) -> Table:
         raise InputError(f"{file} has a header but no rows")
     _refuse_totals(table)
     return table
+
+
+def parse_rows(content: bytes, file: str, expected: Collection[str]) -> Table:
+    """The table in a CSV file, or in one that has a JSON object on each line."""
+    content = content.removeprefix(codecs.BOM_UTF8)
+    if not (file.lower().endswith((".jsonl", ".ndjson", ".json")) or re.match(rb"\s*{", content)):
+        return parse_table(content, file, expected)
+    lines = enumerate(content.splitlines(), 1)
+    records = {row: _json_record(line, f"{file}, row {row}") for row, line in lines if line.strip()}
+    if not (names := {key: name for r in records.values() for key, (name, _) in r.items()}):
+        raise InputError(f"{file} is empty")
+    if len(names) * len(records) > max(len(content), MAX_COLUMNS):
+        raise InputError(f"{file} has {len(names):,} different keys; give all rows the same ones")
+    columns, nested, rows = {}, {}, np.array(list(records))
+    for key, name in names.items():
+        values = [record.get(key, (name, ""))[1] for record in records.values()]
+        if None in values:
+            nested[key] = int(rows[values.index(None)])
+        text = pa.array(values, pa.large_string()).fill_null("")
+        columns[key] = Cells(file, name, pc.utf8_trim_whitespace(text), rows)
+    return Table(file, ",", columns, "point", nested)
+
+
+def _json_record(line: bytes, where: str) -> dict[str, tuple[str, str | None]]:
+    """By `column_key`, each name and its value as text, or None for a list or an object."""
+    try:
+        pairs = json.loads(
+            line.decode(),
+            object_pairs_hook=tuple,
+            parse_int=str,
+            parse_float=str,
+            parse_constant=str,
+        )
+        if not isinstance(pairs, tuple):
+            raise ValueError("it is no object")
+        record: dict[str, tuple[str, str | None]] = {}
+        for name, value in pairs:
+            if (key := column_key(name)) in record:
+                raise InputError(f"{where}: two keys are named '{name}'; rename one")
+            text = "" if value is None else str(value).lower() if isinstance(value, bool) else value
+            record[key] = name.strip(), text if isinstance(text, str) else None
+            # An escape can spell half of a character, which is no text.
+            f"{name}{text}".encode()
+        return record
+    except UnicodeError:
+        raise InputError(f"{where} is not UTF-8 text; save the file as UTF-8") from None
+    except (ValueError, RecursionError) as error:
+        why = getattr(error, "msg", error)
+        raise InputError(f"{where}: {why}; JSON Lines has one whole {{...}} on each line") from None
 
 
 def _lines(content: bytes) -> io.TextIOWrapper:

@@ -5,18 +5,16 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Generic, Protocol, TypeVar
+from typing import Any, Generic, Protocol, Self, TypeVar
 
 import numpy as np
 from pydantic import ValidationError
 from torch import Tensor
 
-from dasgd_node.data.array_encoding import ArrayEncoding
 from dasgd_node.data.card import CARD, Card
 from dasgd_node.data.noisy_counts import NoisyCounter, as_private
 from dasgd_node.data.people import Identities, drawn_rows, drawn_rows_by_class, own_rows
 from dasgd_node.data.source import Examples, LocalData, Source
-from dasgd_node.data.table_encoding import TableEncoding
 from dasgd_node.data.targets import Target, agree_on_classes, noisy_classes, strata
 from dasgd_node.data.words import vocabulary
 from dasgd_node.errors import InputError
@@ -41,8 +39,20 @@ class FileContent(Protocol):
     identities: Identities
 
 
+class InputEncoding(Protocol):
+    """How samples become a model's inputs, as a pydantic model."""
+
+    @property
+    def layout(self) -> object: ...
+
+    @classmethod
+    def model_validate(cls, obj: Any) -> Self: ...
+
+    def model_dump(self, *, mode: str) -> dict[str, Any]: ...
+
+
 Content = TypeVar("Content", bound=FileContent)
-Encoding = TypeVar("Encoding", ArrayEncoding, TableEncoding)
+Encoding = TypeVar("Encoding", bound=InputEncoding)
 
 
 class FileSource(Source, Generic[Content, Encoding]):
@@ -83,6 +93,9 @@ class FileSource(Source, Generic[Content, Encoding]):
         targets = [(c.target, c.identities.linked) for c in (self.train, self.test) if c]
         return agree_on_classes(gate, targets, self.task, self.spec.match_case)
 
+    def describe_task(self, classes: list[str] | None) -> str:
+        return f"classification into {len(classes)} classes" if classes else "regression"
+
     def read_both(self, read: Callable[[Path, bool], Content]) -> None:
         """`read` is told whether the content is for training."""
         self.train = read(self.topology.resolve(str(self.spec.path)), True)
@@ -110,8 +123,7 @@ class FileSource(Source, Generic[Content, Encoding]):
             copies = self._copies_by_digest(gate)
         classes = self.agree_on_classes(gate, counter)
         inputs, classes = self._inherited(gate, self.agree_on_inputs(gate, counter), classes)
-        task = f"classification into {len(classes)} classes" if classes else "regression"
-        self.log(f"the task is {task}")
+        self.log(f"the task is {self.describe_task(classes)}")
         return {
             "inputs": inputs.model_dump(mode="json"),
             "classes": classes,

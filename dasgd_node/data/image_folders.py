@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from statistics import fmean
 
 import numpy as np
 import pyarrow as pa
@@ -18,6 +19,7 @@ from torch import Tensor
 
 from dasgd_node.data.array_encoding import ArrayEncoding
 from dasgd_node.data.files import FileSource
+from dasgd_node.data.hub import ModelFiles
 from dasgd_node.data.noisy_counts import NoisyCounter
 from dasgd_node.data.people import Identities, fingerprints
 from dasgd_node.data.source import Examples
@@ -163,6 +165,8 @@ class ImageFolderSource(FileSource[FolderContent, ArrayEncoding]):
         self.read_both(self._read)
 
     def agree_on_inputs(self, gate: Gate, counter: NoisyCounter | None) -> ArrayEncoding:
+        if self.topology.model.from_hub:
+            return self._as_pretrained()
         if counter:
             # The pictures' own sizes are not public.
             name = self.topology.model.name
@@ -182,6 +186,18 @@ class ImageFolderSource(FileSource[FolderContent, ArrayEncoding]):
     ) -> Examples:
         files = [content.files[row] for row in rows.tolist()]
         return ImageFiles(files, targets, encoding, self.spec.augment, self.spec.workers)
+
+    def _as_pretrained(self) -> ArrayEncoding:
+        """The size and scale that a timm model was trained with."""
+        files = ModelFiles.find(self.topology.model, self.topology.folder)
+        (own_channels, *size), *scales = files.image_inputs()
+        channels = self.spec.channels or (1 if own_channels == 1 else 3)
+        mean, deviation = (
+            [255 * v for v in (part if len(part) == channels else [fmean(part)] * channels)]
+            for part in scales
+        )
+        shape = [*(self.spec.image_size or size), channels]
+        return ArrayEncoding(shape=shape, channel="last", mean=mean, deviation=deviation, white=255)
 
     def _read(self, folder: Path, training: bool) -> FolderContent:
         listing = entries(folder)

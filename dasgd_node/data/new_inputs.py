@@ -1,4 +1,4 @@
-"""New rows, images or arrays, encoded as a finished run encoded its own."""
+"""New rows, texts, images or arrays, encoded as a finished run encoded its own."""
 
 import csv
 import io
@@ -11,16 +11,18 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 import torch
 
 from dasgd_node.data.array_encoding import ArrayEncoding
 from dasgd_node.data.card import Card
 from dasgd_node.data.columns import ColumnReader
-from dasgd_node.data.csv_file import parse_table, read_bytes
+from dasgd_node.data.csv_file import parse_rows, parse_table, read_bytes
 from dasgd_node.data.image_folders import ImageFiles, image_files, is_image
 from dasgd_node.data.npz import INPUTS, TARGETS, as_samples, pick, read_arrays
 from dasgd_node.data.source import Arrays, Examples
 from dasgd_node.data.table_encoding import TableEncoding
+from dasgd_node.data.text import TextEncoding, TextRows, text_columns
 from dasgd_node.errors import InputError, blaming
 from dasgd_node.topology.data import Decimal
 
@@ -61,6 +63,32 @@ def new_inputs(card: Card, given: Any, decimal: Decimal | None) -> NewInputs:
     shape = array.shape if array else card.shape
     values = _numbers_in(paths[0], decimal) if paths else _as_array(given)
     return _arrays(array, shape, values, str(paths[0]) if paths else "the input")
+
+
+def new_texts(card: Card, given: Any, tokenizer: Any) -> NewInputs:
+    """`given` is a CSV or JSON Lines file, a list of texts or of dicts, or a DataFrame."""
+    with blaming("the run's model.json is damaged"):
+        encoding = TextEncoding.model_validate(card.inputs)
+    encoding.fixed_length, names = False, encoding.columns
+    given = [Path(given)] if isinstance(given, str | os.PathLike) else given
+    given = [given] if isinstance(given, Mapping) else given
+    if not (isinstance(given, list | tuple) or hasattr(given, "columns")) or not len(given):
+        raise InputError("give a CSV or JSON Lines file, a list of texts or dicts, or a DataFrame")
+    listed = isinstance(given, list | tuple)
+    if listed and all(isinstance(text, str) for text in given):
+        if len(names) > 1:
+            raise InputError(f"this run takes pairs of texts; give dicts with the keys {names}")
+        texts = [pa.array([text.strip() for text in given], pa.large_string())]
+        rows = list(range(len(given)))
+    else:
+        if listed and isinstance(given[0], os.PathLike):
+            if len(given) > 1:
+                raise InputError("give one CSV or JSON Lines file at a time")
+            table = parse_rows(read_bytes(Path(given[0]).expanduser()), str(given[0]), names)
+        else:
+            table = parse_table(_as_csv(given).encode(), "the input", names)
+        texts, rows = text_columns(table, names), table.rows.tolist()
+    return NewInputs(TextRows(texts, torch.zeros(len(rows)), tokenizer, encoding), "row", rows)
 
 
 def _rows(encoding: TableEncoding, given: Any, decimal: Decimal | None) -> NewInputs:

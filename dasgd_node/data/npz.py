@@ -108,7 +108,8 @@ class NpzSource(FileSource[NpzContent, ArrayEncoding]):
                 raise InputError(f"samples are {found[0]} at {self.peer_id}, {found[1]} at {peer}")
         shape, in_bytes = own
         encoding = ArrayEncoding(shape=shape)
-        if self.topology.model.name in (*BUILT_IN_MODELS, *TORCHVISION_MODELS):
+        model = self.topology.model
+        if model.from_hub or model.name in (*BUILT_IN_MODELS, *TORCHVISION_MODELS):
             self._standardise(encoding, gate, counter)
         elif in_bytes:
             encoding.mean, encoding.deviation = [0], [255]

@@ -12,8 +12,8 @@ import pyarrow.compute as pc
 from torch import Tensor
 
 from dasgd_node.data.columns import INPUT_KINDS, ColumnKind, ColumnReader, ColumnSummary, Kind
-from dasgd_node.data.csv_file import Cells, column_key, mask, parse_table, read_bytes
-from dasgd_node.data.files import FileSource
+from dasgd_node.data.csv_file import Cells, Table, column_key, mask, parse_table, read_bytes
+from dasgd_node.data.files import Encoding, FileSource
 from dasgd_node.data.noisy_counts import NoisyCounter
 from dasgd_node.data.people import Identities
 from dasgd_node.data.quantities import looks_numeric
@@ -42,15 +42,76 @@ class CsvContent:
     reader: ColumnReader
 
 
-class CsvSource(FileSource[CsvContent, TableEncoding]):
+class RowSource(FileSource[CsvContent, Encoding]):
+    """Rows under named columns, of which one may be the target and one may say whose row it is."""
+
+    def __init__(self, topology: Topology, peer_id: str) -> None:
+        super().__init__(topology, peer_id)
+        self._group = self.spec.group_name
+
+    @property
+    def taken(self) -> set[str]:
+        """The keys of the columns that `data` gives another use than as an input."""
+        return {column_key(name) for name in (self.spec.target, self.spec.group_name) if name}
+
+    def reader_of(self, table: Table) -> ColumnReader:
+        private = self.topology.budget is not None
+        return ColumnReader(table, self.spec.missing, self.spec.decimal or table.decimal, private)
+
+    def labelled(self, reader: ColumnReader) -> tuple[ColumnReader, Target]:
+        """A reader of the rows that have a target, and their targets."""
+        spec, path = self.spec, reader.table.file
+        cells = reader.table.column(str(spec.target))
+        given = cells.where(reader.present(cells, numeric=True))
+        numeric = self.task == "regression" or (self.task is None and _is_quantity(given))
+        if not (labelled := reader.present(cells, numeric)).any():
+            raise InputError(f"{path}: the target column '{cells.name}' is empty")
+        if not labelled.all():
+            if spec.missing is None and not _is_quantity(given):
+                _refuse_na(cells)
+            first, count = cells.rows[labelled.argmin()], (~labelled).sum()
+            message = f"{path}: {count:,} rows have no target and are left out, first row {first}"
+            self.log(message, logging.WARNING)
+            reader = self.reader_of(reader.table.where(labelled))
+            cells = reader.table.column(cells.name)
+        mend = "correct it, or set `task: classification` if the target holds classes"
+        numbers = reader.numbers.read(cells, mend) if numeric else None
+        codes = column_key(cells.name) in _NAMES_OF_CLASSES
+        return reader, Target(f"'{cells.name}' in {path}", cells.text, numbers, codes)
+
+    def find_people(
+        self, reader: ColumnReader, inputs: dict[str, Kind], unused: set[str]
+    ) -> str | None:
+        """Without `group`, take one of these columns to identify people, if one seems to."""
+        if self.spec.group is not None:
+            return None
+        columns, candidates = reader.table.columns, dict(inputs)
+        for key in unused - self.taken:
+            with suppress(InputError):
+                candidates[key] = reader.kind(columns[key])
+        if found := reader.person_column(candidates):
+            self._group = columns[found].name
+            self.log(
+                f"the column '{self._group}' is taken to identify a person; "
+                "if it does not, set data.group to the one that does, or to none"
+            )
+        return found
+
+    def group_keys(self, reader: ColumnReader) -> np.ndarray | None:
+        table = reader.table
+        if self._group and (self.spec.group or column_key(self._group) in table.columns):
+            return reader.group_keys(table.column(self._group), self.spec.match_case)
+        return None
+
+
+class CsvSource(RowSource[TableEncoding]):
     encoding_type = TableEncoding
 
     def __init__(self, topology: Topology, peer_id: str) -> None:
         super().__init__(topology, peer_id)
         self._categorical = set(map(column_key, self.spec.categorical or []))
-        # Reading the training file settles the columns' kinds, and which identifies people.
+        # Reading the training file settles the columns' kinds.
         self._kinds: dict[str, Kind] = {}
-        self._group = self.spec.group_name
         self.read_both(self._read)
 
     def agree_on_inputs(self, gate: Gate, counter: NoisyCounter | None) -> TableEncoding:
@@ -100,62 +161,31 @@ class CsvSource(FileSource[CsvContent, TableEncoding]):
                 raise InputError(f"no peer has the column '{name}' that `data` lists; {mend:.300}")
 
     def _read(self, path: Path, training: bool) -> CsvContent:
-        spec, content = self.spec, read_bytes(path)
-        table = parse_table(content, str(path), [str(spec.target)])
-        private = self.topology.budget is not None
-        reader = ColumnReader(table, spec.missing, spec.decimal, private)
-        cells = table.column(str(spec.target))
-        given = cells.where(reader.present(cells, numeric=True))
-        numeric = self.task == "regression" or (self.task is None and _is_quantity(given))
-        if not (labelled := reader.present(cells, numeric)).any():
-            raise InputError(f"{path}: the target column '{cells.name}' is empty")
-        if not labelled.all():
-            if spec.missing is None and not _is_quantity(given):
-                _refuse_na(cells)
-            first, count = cells.rows[labelled.argmin()], (~labelled).sum()
-            message = f"{path}: {count:,} rows have no target and are left out, first row {first}"
-            self.log(message, logging.WARNING)
-            reader = ColumnReader(table.where(labelled), spec.missing, spec.decimal, private)
-            cells = reader.table.column(cells.name)
-        mend = "correct it, or set `task: classification` if the target holds classes"
-        numbers = reader.numbers.read(cells, mend) if numeric else None
-        codes = column_key(cells.name) in _NAMES_OF_CLASSES
-        target = Target(f"'{cells.name}' in {path}", cells.text, numbers, codes)
+        content = read_bytes(path)
+        table = parse_table(content, str(path), [str(self.spec.target)])
+        reader, target = self.labelled(self.reader_of(table))
         if training:
             self._classify_columns(reader)
         identities = self._identify(reader, target if training else None)
         return CsvContent(hashlib.sha256(content).hexdigest(), target, identities, reader)
 
     def _classify_columns(self, reader: ColumnReader) -> None:
-        spec, columns = self.spec, reader.table.columns
-        ignored = set(map(column_key, spec.ignore or []))
-        taken = {column_key(str(spec.target)), column_key(self._group or "")}
-        for key in (key for key in columns if key not in ignored | taken):
+        columns = reader.table.columns
+        ignored = set(map(column_key, self.spec.ignore or []))
+        for key in (key for key in columns if key not in ignored | self.taken):
             self._kinds[key] = "category" if key in self._categorical else reader.kind(columns[key])
-        if spec.group is not None:
-            return
         candidates = {k: kind for k, kind in self._kinds.items() if k not in self._categorical}
-        for key in ignored.intersection(columns) - taken:
-            with suppress(InputError):
-                candidates[key] = reader.kind(columns[key])
-        if found := reader.person_column(candidates):
-            self._group = columns[found].name
-            if found in self._kinds:
-                self._kinds[found] = "person"
-            self.log(
-                f"the column '{self._group}' is taken to identify a person; "
-                "if it does not, set data.group to the one that does, or to none"
-            )
+        found = self.find_people(reader, candidates, ignored.intersection(columns))
+        if found and found in self._kinds:
+            self._kinds[found] = "person"
 
     def _identify(self, reader: ColumnReader, target: Target | None) -> Identities:
         """Given their `target`, rows are compared in it and in all that the model may see."""
-        table, match_case, group = reader.table, self.spec.match_case, None
-        if self._group and (self.spec.group or column_key(self._group) in table.columns):
-            group = reader.group_keys(table.column(self._group), match_case)
+        table, group = reader.table, self.group_keys(reader)
         if target is None:
             return Identities.by_position(len(table.rows), group)
         inputs = [
-            reader.keys(table.columns[key], kind, match_case)
+            reader.keys(table.columns[key], kind, self.spec.match_case)
             for key, kind in sorted(self._kinds.items())
             if kind in INPUT_KINDS
         ]

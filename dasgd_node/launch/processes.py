@@ -13,6 +13,7 @@ from typing import Any
 from dasgd_node.errors import DasgdError, Interrupted, NetworkError
 from dasgd_node.launch.local import localised
 from dasgd_node.launch.outcome import first_cause, refuse_finished, write_summary
+from dasgd_node.topology.data import ROW_KINDS
 from dasgd_node.topology.model import TORCHVISION_MODELS
 from dasgd_node.topology.schema import Topology
 from dasgd_node.transport import node_pb2 as pb
@@ -28,6 +29,7 @@ WATCH_SECONDS = 0.25
 _READERS = {
     "digits": ["sklearn.datasets"],
     "csv": ["dasgd_node.data.tables", "pandas"],
+    "text": ["dasgd_node.data.text", "pandas"],
     "image-folder": ["dasgd_node.data.image_folders"],
     "npz": ["dasgd_node.data.npz", "pandas"],
 }
@@ -60,6 +62,10 @@ def _shared_imports(topology: Topology) -> list[str]:
     reader = _READERS.get(topology.data.name or "", [])
     modules = ["dasgd_node.launch.child", "numpy.random", *reader]
     modules += ["opacus.accountants"] * bool(topology.budget)
+    if topology.model.from_hub:
+        modules += ["transformers.modeling_utils", "transformers.models.auto.tokenization_auto"]
+        modules += ["peft"] * bool(topology.model.lora)
+        modules += ["timm"] * (topology.data.name not in ROW_KINDS)
     return modules + ["torchvision"] * (topology.model.name in TORCHVISION_MODELS)
 
 

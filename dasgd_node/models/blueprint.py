@@ -5,6 +5,7 @@ import logging
 from collections.abc import Mapping, Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
+from typing import Any
 
 import safetensors.torch
 import torch
@@ -16,6 +17,7 @@ from dasgd_node.data.seeds import seed_everything
 from dasgd_node.errors import InputError, blaming
 from dasgd_node.models.built_in import Shape, named_model
 from dasgd_node.models.normalisation import match_saved_norms
+from dasgd_node.models.pretrained import Pretrained
 from dasgd_node.topology.fields import suggestion
 from dasgd_node.topology.model import GIVEN, Model
 
@@ -40,13 +42,25 @@ class Blueprint:
             n for n in _SIZES if n in asked and asked[n].default is inspect.Parameter.empty
         ]
         self.needs_sizes = given is None and (self._factory is None or bool(self._asked))
+        self._pretrained = Pretrained(spec, folder) if spec.from_hub and given is None else None
         self._weights = None
         if spec.weights:
             self._weights = read_weights(folder / Path(spec.weights).expanduser())
-        elif spec.pretrained:
+        elif spec.pretrained and not spec.from_hub:
             self._weights = pretrained_weights(str(spec.name))
 
-    def build(self, seed: int, shape: Shape | None = None, outputs: int | None = None) -> nn.Module:
+    @property
+    def files(self) -> dict[str, bytes]:
+        """What a run's folder must keep to rebuild a pretrained model, once that is built."""
+        return self._pretrained.files if self._pretrained else {}
+
+    def build(
+        self,
+        seed: int,
+        shape: Shape | None = None,
+        outputs: int | None = None,
+        preprocessing: Mapping[str, Any] | None = None,
+    ) -> nn.Module:
         spec, model = self._spec, self._given
         seed_everything(seed)
         if self._factory:
@@ -55,6 +69,8 @@ class Blueprint:
                 model = self._factory(**{name: sizes[name] for name in self._asked})
             if not isinstance(model, nn.Module):
                 raise InputError(f"{spec.factory} must return an nn.Module")
+        elif self._pretrained:
+            model = self._pretrained.build(shape, outputs, preprocessing or {})
         elif model is None:
             model = named_model(str(spec.name), shape, outputs)
         if self._weights is not None:

@@ -5,25 +5,35 @@ from collections.abc import Iterator
 from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from dasgd_node.data.batches import in_chunks
-from dasgd_node.data.card import CARD, CODE, Card
+from dasgd_node.data.card import CARD, CODE, PRETRAINED, Card
 from dasgd_node.data.factories import borrowing
+from dasgd_node.data.hub import ModelFiles, loading
 from dasgd_node.data.source import Examples
 from dasgd_node.errors import InputError, blaming
 from dasgd_node.models.blueprint import Blueprint, read_weights
 from dasgd_node.models.devices import pick_device
 from dasgd_node.models.normalisation import match_saved_norms
+from dasgd_node.models.pretrained import rebuilt
+from dasgd_node.topology.data import Decimal
 from dasgd_node.topology.model import GIVEN, Model
+
+if TYPE_CHECKING:
+    from dasgd_node.data.new_inputs import NewInputs
+    from dasgd_node.data.text import TextRows
 
 # The input values in one batch, and the most samples.
 BATCH_VALUES = 1 << 21
 BATCH_SAMPLES = 4096
+BATCH_TEXTS = 32
+# The most tokens by which a language model continues a text.
+NEW_TOKENS = 32
 
 
 class Predictor:
@@ -43,9 +53,14 @@ class Predictor:
             spec = Model.model_validate({"name": card.name, "factory": card.factory})
         code = Path.cwd() if factory else (folder / CODE).absolute()
         spec = Model.model_validate({"factory": factory}) if factory else spec
-        with nullcontext() if factory else borrowing(code):
-            blueprint = Blueprint(spec, code, copy.deepcopy(like))
-            self.model = blueprint.build(0, card.shape, card.outputs).cpu().eval()
+        self.files = None
+        if spec.from_hub and like is None:
+            self.files = ModelFiles(str(folder / PRETRAINED), folder / PRETRAINED)
+            self.model = rebuilt(self.files, card).eval()
+        else:
+            with nullcontext() if factory else borrowing(code):
+                blueprint = Blueprint(spec, code, copy.deepcopy(like))
+                self.model = blueprint.build(0, card.shape, card.outputs).cpu().eval()
         saved = read_weights(weights)
         self._dtype = torch.float32
         if any(tensor.dtype == torch.float64 for tensor in saved.values()):
@@ -54,15 +69,24 @@ class Predictor:
             match_saved_norms(self.model, saved)
             self.model.load_state_dict(saved)
 
+    def read(self, given: Any, decimal: Decimal | None) -> "NewInputs":
+        """New samples, encoded as the run's own were. Only this needs Arrow."""
+        from dasgd_node.data.new_inputs import new_inputs, new_texts
+
+        if self.files and not self.files.is_timm:
+            return new_texts(self.card, given, self.files.tokenizer())
+        return new_inputs(self.card, given, decimal)
+
     def outputs(self, examples: Examples) -> Iterator[Tensor]:
         """The model's raw outputs, a batch at a time."""
         device = pick_device("auto", self._dtype, 0)
         model, rows = self.model.to(device, self._dtype), np.arange(len(examples))
         indexes = any(isinstance(m, nn.Embedding | nn.EmbeddingBag) for m in model.modules())
-        sample = next(in_chunks(examples, rows[:1], 1)).args[0]
-        size = min(max(BATCH_VALUES // sample.numel(), 1), BATCH_SAMPLES)
+        size = BATCH_TEXTS
+        if arrays := next(in_chunks(examples, rows[:1], 1)).args:
+            size = min(max(BATCH_VALUES // arrays[0].numel(), 1), BATCH_SAMPLES)
         for batch in in_chunks(examples, rows, size):
-            if not indexes and batch.args[0].dtype == torch.int64:
+            if arrays and not indexes and batch.args[0].dtype == torch.int64:
                 # Whole numbers typed by hand stand for real ones.
                 batch = replace(batch, args=(batch.args[0].to(self._dtype),))
             with blaming("the model cannot take the input"), torch.no_grad():
@@ -71,6 +95,9 @@ class Predictor:
 
     def answers(self, examples: Examples) -> Iterator[tuple[Any, Any]]:
         """Each sample's prediction, and the probability that the model gives it (or None)."""
+        if self.card.generates:
+            yield from ((text, None) for text in self._continuations(cast("TextRows", examples)))
+            return
         classes = self.card.classes
         for output in self.outputs(examples):
             output = output.flatten() if output.numel() == len(output) else output
@@ -95,3 +122,21 @@ class Predictor:
             if classes and chosen.ndim == 1:
                 labels = [classes[place] for place in labels]
             yield from zip(labels, probability.tolist(), strict=True)
+
+    def _continuations(self, texts: "TextRows") -> Iterator[str]:
+        """What follows each text, by the likeliest token each time. A long text loses its start."""
+        device, tokenizer = pick_device("auto", self._dtype, 0), texts.tokenizer
+        model: Any = self.model.to(device, self._dtype)
+        room = getattr(model.config, "max_position_embeddings", None) or tokenizer.model_max_length
+        new = min(NEW_TOKENS, room // 2)
+        for ids in texts.tokens(np.arange(len(texts)))["input_ids"]:
+            prompt = torch.tensor([ids[new - room :] or [tokenizer.eos_token_id]], device=device)
+            with loading("the model cannot continue the text"):
+                whole = model.generate(
+                    input_ids=prompt,
+                    attention_mask=torch.ones_like(prompt),
+                    max_new_tokens=new,
+                    do_sample=False,
+                    pad_token_id=tokenizer.pad_token_id,
+                )
+            yield tokenizer.decode(whole[0, prompt.shape[1] :], skip_special_tokens=True)

@@ -6,11 +6,11 @@ import json
 from dasgd_node.topology.schema import Topology
 
 # The rest of `model` and `data`, such as paths, may differ from device to device.
-_MODEL_KEYS = {"name", "freeze"}
+_MODEL_KEYS = {"name", "freeze", "lora"}
 _DATA_KEYS = {
     *("name", "partition", "alpha", "limit"),
     *("task", "categorical", "match_case", "image_size", "channels", "augment"),
-    *("group", "classes"),
+    *("group", "classes", "max_length"),
 }
 
 
@@ -39,6 +39,8 @@ def run_settings(topology: Topology) -> dict[str, str]:
     ):
         # Leaving unset keys out lets a later release add one without disowning checkpoints.
         settings |= {f"{section}.{k}": str(v) for k, v in values.items() if v is not None}
+    if topology.model.names_a_path:
+        settings["model.name"] = "a folder"
     return settings
 
 

@@ -128,7 +128,7 @@ class Task:
         """The files, by path in the run folder, that predictions need beside the weights."""
         classes = spec.preprocessing.get("classes")
         card = Card(
-            format=format_for(spec.preprocessing.get("inputs")),
+            format=format_for(spec.preprocessing.get("inputs"), self._topology.model.name),
             name=self._topology.model.name if self._given.model is None else GIVEN,
             factory=self._factory,
             shape=spec.shape,
@@ -142,7 +142,9 @@ class Task:
         files = {f"{CODE}/{name}": source for name, source in self._code.items()}
         if own := self._source.own_class_names(classes or []):
             files[OWN_CLASSES] = json.dumps(own, indent=2).encode() + b"\n"
-        return files | {CARD: card.model_dump_json(indent=2).encode() + b"\n"}
+        return (
+            files | self._blueprint.files | {CARD: card.model_dump_json(indent=2).encode() + b"\n"}
+        )
 
     def data_names(self) -> list[str]:
         """What this device's data is known by from run to run. None of it leaves the device."""
@@ -189,7 +191,9 @@ class Task:
         topology, training = self._topology, self._topology.training
         model = self._model
         if model is None:
-            model = self._blueprint.build(training.seed, spec.shape, spec.outputs)
+            model = self._blueprint.build(
+                training.seed, spec.shape, spec.outputs, spec.preprocessing
+            )
         seed = derive(training.seed, topology.ids.index(self._peer_id))
         noisy = spec.batch_size is not None
         tunes = topology.algorithm.spec.self_tuning

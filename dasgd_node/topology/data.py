@@ -9,6 +9,7 @@ from dasgd_node.topology.model import GIVEN, Words
 
 DataName = Literal[
     "csv",
+    "text",
     "image-folder",
     "npz",
     "digits",
@@ -25,12 +26,14 @@ Decimal = Literal["point", "comma"]
 Augmentation = Literal["none", "crop", "flip", "standard"]
 Side = Annotated[int, Field(ge=1, le=4096)]
 
-FILE_KINDS = ("csv", "image-folder", "npz")
+ROW_KINDS = ("csv", "text")
+FILE_KINDS = (*ROW_KINDS, "image-folder", "npz")
 _IMAGE_SETS = ("digits", "mnist", "fashion-mnist", "cifar10", "cifar100")
 # The kinds of data that read each key. Any other would ignore it without a word.
 _READERS = {
-    **dict.fromkeys(("categorical", "ignore", "missing", "decimal"), ("csv",)),
-    **dict.fromkeys(("target", "task", "group"), ("csv", "npz")),
+    **dict.fromkeys(("categorical", "ignore"), ("csv",)),
+    **dict.fromkeys(("missing", "decimal", "text", "max_length"), ROW_KINDS),
+    **dict.fromkeys(("target", "task", "group"), (*ROW_KINDS, "npz")),
     **dict.fromkeys(("test", "match_case"), FILE_KINDS),
     **dict.fromkeys(("image_size", "channels"), ("image-folder",)),
     "classes": (*FILE_KINDS, "factory", GIVEN),
@@ -49,6 +52,10 @@ class DataOptions(Section):
     path: str | None = Field(None, description="A file or folder, from the topology's folder.")
     test: str | None = Field(None, description="A file or folder like `path`, only for scoring.")
     target: str | None = Field(None, description="The column or array to predict.")
+    text: Words | None = Field(
+        None, min_length=1, max_length=2, description="The column of text, or a pair of them."
+    )
+    max_length: int | None = Field(None, ge=4, description="Tokens a text. Default: 128.")
     task: Annotated[TaskKind, AnyCase] | None = Field(None, description="Default: from the target.")
     classes: Words | None = Field(None, description="The classes. Default: from the data.")
     group: str | None = Field(
@@ -107,8 +114,10 @@ class Data(DataOptions):
         for key, readers in _READERS.items():
             if getattr(self, key) is not None and kind not in readers:
                 raise ValueError(f"`{key}` is for {', '.join(readers)} data, not {kind}; drop it")
-        if kind == "csv" and not self.target:
+        if kind == "csv" and not (self.target or self.text):
             raise ValueError("csv data needs `target`, the column to predict")
+        if (self.target or "").lower() in map(str.lower, self.text or []):
+            raise ValueError("`target` cannot be the `text`; drop it to train a language model")
         if self.classes is not None and self.task == "regression":
             raise ValueError("a regression has no `classes`; drop one of the two keys")
         if self.classes is not None and not 2 <= len(set(self.classes)) == len(self.classes):
@@ -142,4 +151,11 @@ class _Complete(Data):
     def _has_a_path(self) -> Self:
         if self.name in FILE_KINDS and not self.path:
             raise ValueError(f"{self.name} data needs `path`, under `data` or under each peer")
+        if self.name in ROW_KINDS and not self.target:
+            uneven = self.partition not in (None, "iid")
+            if self.task or self.classes or uneven or len(self.text or []) > 1:
+                raise ValueError(
+                    "without `target` a language model is trained, which takes one `text` column "
+                    "and no `task`, `classes` or uneven `partition`; name the column to predict"
+                )
         return self

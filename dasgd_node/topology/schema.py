@@ -15,7 +15,7 @@ from pydantic import (
 )
 
 from dasgd_node.errors import InputError
-from dasgd_node.topology.data import Data
+from dasgd_node.topology.data import ROW_KINDS, Data
 from dasgd_node.topology.fields import AnyCase, Count, Section, suggestion
 from dasgd_node.topology.graphs import GraphName, named_graph
 from dasgd_node.topology.model import Model
@@ -188,6 +188,21 @@ class Topology(Section):
                 raise ValueError(f"peers: the data of {peer.id}: {reason}") from None
         if self.quorum > len(self.peers):
             raise ValueError(f"network.quorum: must be at most the {len(self.peers)} peers")
+        return self
+
+    @model_validator(mode="after")
+    def _check_text(self) -> Self:
+        for data in map(self.data_of, self.peers):
+            if not self.model.from_hub and (data.name == "text" or data.text or data.max_length):
+                raise ValueError(
+                    "model: text needs a Hugging Face model, which brings its tokenizer, such as "
+                    "sentence-transformers/all-MiniLM-L6-v2"
+                )
+            if self.model.from_hub and data.name in ROW_KINDS and (data.categorical or data.ignore):
+                raise ValueError(
+                    f"data: {self.model.name} reads only the column under `text`; "
+                    "drop `categorical` and `ignore`"
+                )
         return self
 
     @model_validator(mode="after")

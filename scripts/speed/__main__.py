@@ -21,7 +21,7 @@ from scripts.speed.markdown import markdown
 
 ALL = (
     *("loopback", "links", "links-accuracy", "iteration"),
-    *("overhead", "memory", "straggler", "scale"),
+    *("overhead", "memory", "lora", "straggler", "scale"),
 )
 CASES: dict[str, ModuleType] = {
     name: import_module(f"scripts.speed.cases.{name.replace('-', '_')}")
@@ -54,7 +54,7 @@ def parse() -> argparse.Namespace:
     option("--rates", float, None, "rates for `search`, in place of its own three", nargs="+")
     option("--rounds", int, 20, "Flower's rounds at most")
     option("--epochs", float, None, "for links-accuracy, overhead (10) and straggler (2)")
-    option("--iterations", int, None, "for iteration, memory and scale; at least 3")
+    option("--iterations", int, None, "for iteration, memory, lora and scale; at least 3")
     option("--launched", int, [8, 16, 32], "sizes of gRPC networks in `scale`", nargs="*")
     option("--simulated", int, [64, 256], "sizes of simulated networks in `scale`", nargs="*")
     option("--limit", int, None, "for a trial: training samples in all")

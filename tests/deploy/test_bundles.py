@@ -168,3 +168,16 @@ def test_older_bundles_are_never_overwritten(tmp_path):
     with pytest.raises(InputError, match="is not empty"):
         deploy(path)
     assert (out / "n0/runs/n0/model.safetensors").read_text() == "a week's work"
+
+
+def test_a_pretrained_model_is_carried_if_it_is_a_folder_and_else_named(tmp_path):
+    lay(tmp_path, {"Bert/config.json": "{}", "n0.csv": "", "n1.csv": ""})
+    peers = [{"id": peer, "data": {"path": f"{peer}.csv"}} for peer in ("n0", "n1")]
+    document = ring(2, peers=peers, model="./Bert", data={"name": "text"})
+    out, notes = deploy(prepared(tmp_path, document))
+    assert task_of(out / "n1") == {"Bert/config.json", "n1.csv"}
+    assert bundled(out / "n1").model.name == "./Bert"
+    assert "dasgd-node[huggingface]" in notes
+    out, notes = deploy(prepared(tmp_path, document | {"model": "owner/Bert"}), out="named")
+    assert task_of(out / "n1") == {"n1.csv"}
+    assert "owner/Bert is downloaded" in notes

@@ -1,4 +1,4 @@
-"""Apply a finished run to new rows, images or arrays, and write CSV to standard output."""
+"""Apply a finished run to new rows, texts, images or arrays, and write CSV to standard output."""
 
 import csv
 import io
@@ -14,7 +14,7 @@ def configure(parser: ArgumentParser) -> None:
         type=Path,
         nargs="+",
         metavar="INPUT",
-        help="a CSV, .npz or .npy file, or images and folders of them",
+        help="a CSV, JSON Lines, .npz or .npy file, or images and folders of them",
     )
     parser.add_argument(
         "--decimal", choices=("point", "comma"), help="the CSV's decimal mark, where in doubt"
@@ -28,18 +28,17 @@ def configure(parser: ArgumentParser) -> None:
 
 def run(arguments: Namespace) -> None:
     from dasgd_node.api.finished import weights_of
-    from dasgd_node.data.new_inputs import new_inputs
     from dasgd_node.launch.comparison.spreadsheet import cell
     from dasgd_node.models.prediction import Predictor
 
     predictor = Predictor(weights_of(arguments.folder), factory=arguments.model)
-    inputs = new_inputs(predictor.card, arguments.inputs, arguments.decimal)
+    inputs = predictor.read(arguments.inputs, arguments.decimal)
     # All answers come first, so that a bad image halfway leaves no file that looks complete.
     answers = list(predictor.answers(inputs.examples))
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")
     writer = csv.writer(sys.stdout, lineterminator="\n")
-    sure = not predictor.card.regression
+    sure = not (predictor.card.regression or predictor.card.generates)
     writer.writerow([inputs.heading, "prediction", *["probability"] * sure])
     for name, (prediction, probability) in zip(inputs.names, answers, strict=True):
         writer.writerow([cell(name), cell(prediction), *[cell(probability, ".4f")] * sure])

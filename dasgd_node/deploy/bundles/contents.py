@@ -67,9 +67,22 @@ class Contents:
             document["model"]["weights"] = _place(weights)
         for typed in [*paths, *filter(None, [weights])]:
             self._pack_named(typed, peer, task, packed)
+        if topology.model.from_hub:
+            self._pack_pretrained(peer, task, document, packed)
         if data.factory and not self._include:
             packed.notes.append(f"if {data.factory} reads files, add them with --include")
         return packed
+
+    def _pack_pretrained(
+        self, peer: Peer, task: Path, document: dict[str, Any], packed: Packed
+    ) -> None:
+        model, name = self._topology.model, str(self._topology.model.name)
+        packed.notes.append(f"{name} needs dasgd-node[huggingface] on the device or in its image")
+        if model.local_folder(self._topology.folder):
+            document["model"]["name"] = os.path.join(".", _place(name))
+            self._pack_named(name, peer, task, packed)
+        else:
+            packed.notes.append(f"{name} is downloaded from Hugging Face at the first start")
 
     def _data_paths(self, peer: Peer) -> list[str]:
         data = self._topology.data_of(peer)

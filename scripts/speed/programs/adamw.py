@@ -18,7 +18,7 @@ def main() -> None:
     parser.add_argument("iterations", type=int)
     parser.add_argument("result", type=Path)
     options = parser.parse_args()
-    for module in ("cli.progress", "node.networked", "tasks.data.npz"):
+    for module in ("cli.progress", "node.networked", "data.npz"):
         import_module(f"dasgd_node.{module}")
     arrays = {name: torch.from_numpy(array) for name, array in np.load(options.shard).items()}
     model = resnet18(num_classes=10)
