@@ -105,21 +105,23 @@ def rebuilt(files: ModelFiles, card: Card) -> nn.Module:
 
 
 def export(model: Any, files: ModelFiles, card: Card, folder: Path, merge: bool) -> str:
-    """Fill `folder` in the library's own format, and return the call that loads such a folder."""
+    """Fill `folder` in the library's own format, and return the call that loads `{0}`."""
     with loading("cannot export the model"):
         if files.is_timm:
             _export_timm(model, card, folder)
-            return "timm.create_model('local-dir:{}', pretrained=True)"
+            return "timm.create_model('local-dir:{0}', pretrained=True)"
         files.tokenizer().save_pretrained(folder)
-        head = _auto_class(card.generates).__name__.removeprefix("Auto")
+        loader = f"{_auto_class(card.generates).__name__}.from_pretrained"
         adapted = (files.folder / ADAPTER_CONFIG).exists()
-        if adapted and not merge:
-            model.save_pretrained(folder, save_embedding_layers=False)
-            # An adapter has no place of its own for the labels' names or the padding token.
-            model.config.save_pretrained(folder)
-            return f"transformers.Auto{head}.from_pretrained('{{}}')"
-        (model.merge_and_unload() if adapted else model).save_pretrained(folder)
-        return f"transformers.Auto{head}.from_pretrained('{{}}')"
+        if merge or not adapted:
+            (model.merge_and_unload() if adapted else model).save_pretrained(folder)
+            return f"{loader}('{{0}}')"
+        model.save_pretrained(folder, save_embedding_layers=False)
+        if card.generates:
+            return f"{loader}('{{0}}')"
+        # An adapter has no place for the labels, and a config.json beside it means a whole model.
+        model.config.save_pretrained(folder / "labels")
+        return f"{loader}('{{0}}', config=AutoConfig.from_pretrained('{{0}}/labels'))"
 
 
 def _auto_class(causal: bool) -> Any:
