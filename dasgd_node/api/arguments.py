@@ -1,6 +1,5 @@
 """From a call's arguments to a topology and the objects that go with it."""
 
-import copy
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -12,6 +11,7 @@ from torch import nn
 from dasgd_node.data.datasets import given_source
 from dasgd_node.data.seeds import seed_everything
 from dasgd_node.errors import InputError, blaming
+from dasgd_node.models.weights import copied
 from dasgd_node.objective.task import Given
 from dasgd_node.topology.data import DataName
 from dasgd_node.topology.fields import suggestion
@@ -29,7 +29,7 @@ Settings = Mapping[str, Any]
 # The sections whose keys are keywords of their own, as in `epochs=3`.
 _SPREAD: dict[str, type[BaseModel]] = {"training": Training, "network": Network}
 # These may be functions, which reach a peer beside the topology and not in it.
-_FUNCTIONS = ("loss", "metric")
+_FUNCTIONS = ("loss", "metric", "step")
 
 
 def is_section(data: Any) -> bool:
@@ -80,12 +80,15 @@ def given_to(
         spec = topology.data_of(topology.peer(peer_id))
         seed_everything(topology.training.seed)
         source = given_source(data, spec.workers, spec.limit)
-    loss, metric = map(settings.get, _FUNCTIONS)
+    functions = {key: settings[key] for key in _FUNCTIONS if _is_code(settings.get(key))}
     with blaming("the model cannot be copied"):
-        own = copy.deepcopy(model) if isinstance(model, nn.Module) else None
-    return Given(
-        own, source, loss if callable(loss) else None, metric if callable(metric) else None
-    )
+        own = copied(model) if isinstance(model, nn.Module) else None
+    return Given(own, source, **functions)
+
+
+def _is_code(value: Any) -> bool:
+    """Whether it is a function, or a dict with one."""
+    return callable(value) or (isinstance(value, Mapping) and any(map(callable, value.values())))
 
 
 def _document(base: TopologyLike | None) -> tuple[dict[str, Any], Path]:
@@ -102,7 +105,7 @@ def _apply(document: dict[str, Any], settings: Settings) -> None:
     for key, value in sorted(settings.items(), key=lambda pair: pair[0] in homes):
         if key not in known:
             raise InputError(f"unknown setting '{key}'; {suggestion(key, known)}")
-        if value is None or key == "target" or (key in _FUNCTIONS and callable(value)):
+        if value is None or key == "target" or (key in _FUNCTIONS and _is_code(value)):
             continue
         if key in homes:
             _update(document, homes[key], {key: value})

@@ -5,15 +5,16 @@ import itertools
 import math
 import os
 import secrets
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
-from functools import cached_property
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map
 
 from dasgd_node.data.people import Identities, People
 from dasgd_node.data.seeds import derive, seed_everything
@@ -33,44 +34,98 @@ FULL_BATCH_CHUNK = 4096
 
 @dataclass(frozen=True)
 class Batch:
-    """The model's arguments and the target, with the rows that they came from."""
+    """The model's arguments and the target, or None, with the rows that they came from."""
 
     args: tuple[Any, ...]
     kwargs: Mapping[str, Any]
     target: Any
     rows: np.ndarray
+    # Where a dict held the target, and whether the one argument came in no tuple.
+    key: str | None = None
+    bare: bool = False
+    # Collates some of the rows on their own.
+    reread: Callable[[np.ndarray], "Batch"] | None = None
 
     @classmethod
     def of(cls, collated: Any, rows: np.ndarray) -> "Batch":
         if isinstance(collated, Mapping):
             key = next((key for key in TARGET_KEYS if key in collated), None)
-            if key is None:
-                raise InputError(f"a dict sample needs its target under one of {TARGET_KEYS}")
-            return cls((), {k: v for k, v in collated.items() if k != key}, collated[key], rows)
-        if not isinstance(collated, list | tuple) or len(collated) < 2:
-            raise InputError("each sample must be (input, ..., target) or a dict with a target")
+            inputs = {name: value for name, value in collated.items() if name != key}
+            return cls((), inputs, collated[key] if key else None, rows, key)
+        if not isinstance(collated, list | tuple):
+            return cls((collated,), {}, None, rows, bare=True)
+        if len(collated) < 2:
+            return cls(tuple(collated), {}, None, rows)
         return cls(tuple(collated[:-1]), {}, collated[-1], rows)
 
-    def to(self, device: torch.device, dtype: torch.dtype) -> "Batch":
-        def move(tensor: Any) -> Any:
-            if not isinstance(tensor, Tensor):
-                return tree_map_only(Tensor, move, tensor)
-            return tensor.to(device, dtype if tensor.is_floating_point() else None)
+    @property
+    def collated(self) -> Any:
+        """The batch as a DataLoader yields it."""
+        if self.key or self.kwargs:
+            return dict(self.kwargs) | ({self.key: self.target} if self.key else {})
+        if self.bare:
+            return self.args[0]
+        return [*self.args] if self.target is None else [*self.args, self.target]
 
-        kwargs = {key: move(value) for key, value in self.kwargs.items()}
-        return Batch(tuple(map(move, self.args)), kwargs, move(self.target), self.rows)
+    @property
+    def leaves(self) -> list[Any]:
+        """The values at any depth, in the order in which `mapped` takes them."""
+        inputs = [self.kwargs[name] for name in sorted(self.kwargs)]
+        return [leaf for leaf in tree_leaves((self.args, inputs, self.target)) if leaf is not None]
+
+    @property
+    def is_plain(self) -> bool:
+        return all(isinstance(leaf, Tensor) for leaf in self.leaves)
+
+    def mapped(self, change: Callable[[Any], Any]) -> "Batch":
+        def changed(part: Any) -> Any:
+            if isinstance(part, Tensor):
+                return change(part)
+            return tree_map(lambda leaf: None if leaf is None else change(leaf), part)
+
+        args = tuple(map(changed, self.args))
+        found = {name: changed(self.kwargs[name]) for name in sorted(self.kwargs)}
+        kwargs, target = {name: found[name] for name in self.kwargs}, changed(self.target)
+        return Batch(args, kwargs, target, self.rows, self.key, self.bare, self.reread)
+
+    def to(self, device: torch.device, dtype: torch.dtype) -> "Batch":
+        def move(leaf: Any) -> Any:
+            if isinstance(leaf, Tensor):
+                return leaf.to(device, dtype if leaf.is_floating_point() else None)
+            # Such as a tokenizer's encoding, or a batch of graphs.
+            return leaf.to(device) if hasattr(leaf, "to") else leaf
+
+        return self.mapped(move)
+
+    def halves(self) -> list["Batch"]:
+        """Cut where every part has the rows on its first axis, and otherwise collated anew."""
+        count, parts = len(self.rows), [*self.args, *self.kwargs.values(), self.target]
+        cuts = slice(count // 2), slice(count // 2, count)
+        stacked = all(
+            part is None or (isinstance(part, Tensor) and part.shape[:1] == (count,))
+            for part in parts
+        )
+        if self.reread and not stacked:
+            return [self.reread(self.rows[cut]) for cut in cuts]
+        return [replace(self.mapped(itemgetter(cut)), rows=self.rows[cut]) for cut in cuts]
+
+    def given_to(self, model: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        """What the model returns for the inputs and any further arguments."""
+        # A lone input needs no name, so {"image": ..., "label": ...} suits any model.
+        if not self.args and len(self.kwargs) == 1 and not _takes(model, *self.kwargs):
+            return model(*self.kwargs.values(), *args, **kwargs)
+        return model(*self.args, *args, **self.kwargs, **kwargs)
 
     def through(self, model: nn.Module) -> Any:
-        # A lone input needs no name, so {"image": ..., "label": ...} suits any model.
-        lone = not self.args and len(self.kwargs) == 1 and not _takes(model, *self.kwargs)
-        output = model(*self.kwargs.values()) if lone else model(*self.args, **self.kwargs)
+        output = self.given_to(model)
         return getattr(output, "logits", output)
 
     def require_finite(self) -> None:
         """Blame the data, if it is why a loss was not finite."""
-        for part in tree_leaves((self.args, self.kwargs, self.target)):
+        for part in self.leaves:
             if isinstance(part, Tensor) and not (finite := part.isfinite()).all():
-                place = int((~finite).nonzero()[0, 0]) if len(part) == len(self.rows) else 0
+                by_row = part.shape[:1] == (len(self.rows),)
+                place = int((~finite).nonzero()[0, 0]) if by_row else 0
                 raise InputError(f"sample {self.rows[place]} of its data holds NaN or infinity")
 
 
@@ -84,11 +139,17 @@ def fetch(examples: Examples, plan: Iterator[SeededRows], training: bool) -> Bat
     rows, seed = first = next(plan)
     seed_everything(seed)
     with blaming("cannot read a batch"):
-        if not isinstance(examples, Workers):
-            return Batch.of(examples.take(rows, training), rows)
-        ahead = itertools.chain([first], plan)
-        requests = (Request(tuple(part.tolist()), seed, training) for part, seed in ahead)
-        return Batch.of(examples.answer(requests), rows)
+        if isinstance(examples, Workers):
+            ahead = itertools.chain([first], plan)
+            requests = (Request(tuple(part.tolist()), seed, training) for part, seed in ahead)
+            collated, examples = examples.answer(requests), examples.examples
+        else:
+            collated = examples.take(rows, training)
+    return replace(Batch.of(collated, rows), reread=partial(_reread, examples, seed, training))
+
+
+def _reread(examples: Examples, seed: int, training: bool, rows: np.ndarray) -> Batch:
+    return fetch(examples, iter([(rows, derive(seed, int(rows[0])))]), training)
 
 
 def in_chunks(examples: Examples, rows: np.ndarray, size: int) -> Iterator[Batch]:
@@ -164,6 +225,8 @@ class Samples:
         self._tested = np.arange(0 if data.test is None else len(data.test))
         if data.test_unknown is not None:
             self._tested = self._tested[~data.test_unknown]
+        # Without gradients, several batches fit in the memory that one took.
+        self.batches_scored_at_once = 8
         self.resize(batch_size or len(data.train))
 
     def resize(self, batch_size: int) -> None:
@@ -182,8 +245,8 @@ class Samples:
             return list(in_chunks(self._data.train, self._kept, FULL_BATCH_CHUNK))
         return [self._schedule[iteration]]
 
-    def trial(self) -> Batch:
-        size = self.batch_size if self._batch_size else 128
+    def trial(self, size: int | None = None) -> Batch:
+        size = size or (self.batch_size if self._batch_size else 128)
         rows = self._kept[:size] if len(self._kept) else np.arange(1)
         return next(in_chunks(self._data.train, rows, 128))
 
@@ -238,11 +301,14 @@ class Samples:
         return len(_rows_by_person(self._data.test_identities, rows)) if len(rows) else 0
 
     @property
+    def rows_held_out(self) -> int:
+        return len(self._held)
+
+    @property
     def has_test(self) -> bool:
         return self._data.test is not None
 
     @property
     def _evaluation_size(self) -> int:
-        # Without gradients, several batches fit in the memory that one took.
         size = FULL_BATCH_CHUNK if self._batch_size is None else self.batch_size
-        return max(size, min(8 * size, 64))
+        return max(size, min(self.batches_scored_at_once * size, 64))

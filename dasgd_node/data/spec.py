@@ -1,10 +1,10 @@
 """What all peers agree on about the data before the first step."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from fractions import Fraction
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -21,13 +21,27 @@ from dasgd_node.errors import InputError
 from dasgd_node.privacy.budget import Allocation
 from dasgd_node.privacy.private_gate import PrivateGate
 from dasgd_node.topology.schema import Topology
-from dasgd_node.topology.settings import LOSSES
 
 # The samples from which a regression target's scale is estimated.
 TARGET_SAMPLES = 2048
 MAX_NUMBERED_CLASS = 1000
 BATCH_SIZES = (8, 64)
 ITERATIONS_AN_EPOCH = 32
+
+# The losses that the user's code computes from a whole batch.
+OWN_LOSSES = ("model", "step")
+
+# What the output behind such a loss is to the labels: logits with the classes on the second axis,
+# on the last, or on the last for the following position; or one logit a label.
+Reading = Literal["classes", "tokens", "next tokens", "signs"]
+
+
+class LossChoice(BaseModel):
+    """The loss that a peer's model calls for. The rest is as in `DataSpec`."""
+
+    loss: str
+    reading: Reading | None = None
+    in_training: bool = False
 
 
 class DataSummary(BaseModel):
@@ -42,6 +56,8 @@ class DataSummary(BaseModel):
     loss: str
     # Whether the targets are real numbers, and a regression's count a sample and scale.
     real: bool = False
+    # Whether a model is sized by classes that privacy has withheld.
+    uncounted: bool = False
     target_values: int = 0
     target: Moments = Moments()
     # Only under privacy, where nothing here depends on a sample's values.
@@ -68,6 +84,18 @@ class DataSpec(BaseModel):
     # Only under privacy: the chance that each of a peer's people is held out.
     held_out_share: dict[str, float] = {}
     allocation: Allocation | None = None
+    # Of a loss in OWN_LOSSES. Some models have one only in training mode.
+    reading: Reading | None = None
+    in_training: bool = False
+    # The labels that count in an average sample. Zero where batches are weighted by their rows.
+    labels_a_sample: float = 0
+
+    @property
+    def scored_as(self) -> str:
+        """The built-in loss that reads the output alike, or else the loss itself."""
+        if self.reading:
+            return "bce" if self.reading == "signs" else "cross_entropy"
+        return self.loss
 
     @property
     def private(self) -> bool:
@@ -92,8 +120,18 @@ class DataSpec(BaseModel):
         return sum(passes, Fraction()) / sum(counts)
 
 
-def summarise(data: LocalData, loss: str | None, sizes_model: bool, private: bool) -> DataSummary:
-    """Look at a peer's data. Only a built-in model needs to know the input shape and classes."""
+def summarise(
+    data: LocalData,
+    loss: str | None,
+    sizes_model: bool,
+    private: bool,
+    is_distance: Callable[[Tensor], bool] = lambda target: False,
+    ignore: int | None = None,
+) -> DataSummary:
+    """Look at a peer's data. Only a built-in model needs to know the input shape and classes.
+
+    `is_distance` tells whether the user's loss wants outputs that equal targets like this one.
+    """
     count = len(data.train)
     first = next(in_chunks(data.train, np.arange(1), 1))
     target = first.target
@@ -107,8 +145,7 @@ def summarise(data: LocalData, loss: str | None, sizes_model: bool, private: boo
         real=real,
         held_out_share=held_out_share(data) if private else None,
     )
-    # A loss of the user's own, on one real number a sample, is a regression's too.
-    own_regression = real and target.numel() == 1 and found.loss not in LOSSES
+    own_regression = real and target.numel() == 1 and is_distance(target)
     if own_regression or (found.loss == "mse" and isinstance(target, Tensor)):
         found.target_values = _by_output(target).shape[1]
         found.target = Moments() if private else _target_moments(data)
@@ -117,10 +154,19 @@ def summarise(data: LocalData, loss: str | None, sizes_model: bool, private: boo
     inputs = [*first.args, *first.kwargs.values()]
     if sizes_model and len(inputs) == 1 and isinstance(inputs[0], Tensor):
         found.shape = list(inputs[0].shape[1:])
-        found.outputs = (found.loss not in ("mse", "bce") and data.outputs) or target[0].numel()
-        if not data.outputs and found.loss not in ("mse", "bce") and not real:
-            found.outputs = None if private else 1 + int(_largest_labels(data.train, 1024).max())
+    if sizes_model and isinstance(target, Tensor):
+        classifies = found.loss not in ("mse", "bce")
+        found.outputs = (classifies and data.outputs) or target[0].numel()
+        if not data.outputs and classifies and not real:
+            found.outputs = None if private else 1 + largest_label(data, ignore)
+            found.uncounted = private
+    elif sizes_model:
+        found.outputs = data.outputs
     return found
+
+
+def largest_label(data: LocalData, ignore: int | None) -> int:
+    return int(_largest_labels(data.train, 1024, ignore).max())
 
 
 def _target_moments(data: LocalData) -> Moments:
@@ -134,29 +180,39 @@ def _target_moments(data: LocalData) -> Moments:
     return Moments.of(torch.cat(values).cpu().numpy(), people, count)
 
 
-def add_noisy_targets(spec: DataSpec, data: LocalData, gate: PrivateGate, values: int) -> None:
-    """Complete `spec` with what `summarise` has withheld. A regression has `values` a sample."""
-    counter = NoisyCounter(gate, np.arange(len(data.train)), data.people, sum(spec.people.values()))
-    if values:
-        targets = np.concatenate(list(_targets_by_sample(data.train, values)))
-        # Telling a quantity from classes may have taken the rest.
-        scales = noisy_scales(counter, list(np.moveaxis(targets, 2, 0)), 0.64 * TARGETS_SHARE)
-        spec.target_mean = [scale.mean for scale in scales]
-        spec.target_scale = math.sqrt(math.fsum(s.deviation * s.deviation for s in scales) / values)
-    elif spec.shape and not spec.outputs:
-        labels = _largest_labels(data.train, _unmixed_size(data.train))
-        spec.outputs = noisy_class_count(counter, labels)
-        spec.preprocessing = spec.preprocessing | {"labels_below": spec.outputs}
+def add_noisy_scale(spec: DataSpec, data: LocalData, gate: PrivateGate, values: int) -> None:
+    """Complete `spec` with the scale of a regression's targets, of `values` a sample."""
+    targets = np.concatenate(list(_targets_by_sample(data.train, values)))
+    columns = list(np.moveaxis(targets, 2, 0))
+    # Telling a quantity from classes may have taken the rest.
+    scales = noisy_scales(_counter(spec, data, gate), columns, 0.64 * TARGETS_SHARE)
+    spec.target_mean = [scale.mean for scale in scales]
+    spec.target_scale = math.sqrt(math.fsum(s.deviation * s.deviation for s in scales) / values)
 
 
-def with_known_labels(data: LocalData, preprocessing: dict[str, Any]) -> LocalData:
+def add_noisy_classes(
+    spec: DataSpec, data: LocalData, gate: PrivateGate, ignore: int | None
+) -> None:
+    """Complete `spec` with the number of classes, which `summarise` has withheld."""
+    labels = _largest_labels(data.train, _unmixed_size(data.train), ignore)
+    spec.outputs = noisy_class_count(_counter(spec, data, gate), labels)
+    spec.preprocessing = spec.preprocessing | {"labels_below": spec.outputs}
+
+
+def _counter(spec: DataSpec, data: LocalData, gate: PrivateGate) -> NoisyCounter:
+    return NoisyCounter(gate, np.arange(len(data.train)), data.people, sum(spec.people.values()))
+
+
+def with_known_labels(
+    data: LocalData, preprocessing: dict[str, Any], ignore: int | None = None
+) -> LocalData:
     """A Dataset, with the classes that were declared for it or released from it."""
     if data.outputs is None and preprocessing.get("classes"):
         return replace(data, outputs=len(preprocessing["classes"]))
     if not (count := preprocessing.get("labels_below")):
         return data
     unknown, test_unknown = (
-        _largest_labels(part, _unmixed_size(part)) >= count if part else None
+        _largest_labels(part, _unmixed_size(part), ignore) >= count if part else None
         for part in (data.train, data.test)
     )
     return replace(data, outputs=count, unknown=unknown, test_unknown=test_unknown)
@@ -177,11 +233,12 @@ def _unmixed_size(examples: Examples) -> int:
     return 1 if isinstance(examples, MapDataset | Workers) else 1024
 
 
-def _largest_labels(examples: Examples, size: int) -> np.ndarray:
-    batches = in_chunks(examples, np.arange(len(examples)), size)
-    return (
-        torch.cat([b.target.reshape(len(b.rows), -1).amax(1) for b in batches]).long().cpu().numpy()
-    )
+def _largest_labels(examples: Examples, size: int, ignore: int | None) -> np.ndarray:
+    largest = []
+    for batch in in_chunks(examples, np.arange(len(examples)), size):
+        labels = batch.target.reshape(len(batch.rows), -1).long()
+        largest.append((labels if ignore is None else labels * (labels != ignore)).amax(1))
+    return torch.cat(largest).cpu().numpy()
 
 
 def _targets_by_sample(examples: Examples, values: int) -> Iterator[np.ndarray]:

@@ -1,6 +1,5 @@
 """A finished run's model, applied to new samples."""
 
-import copy
 from collections.abc import Iterator
 from contextlib import nullcontext
 from dataclasses import replace
@@ -19,6 +18,7 @@ from dasgd_node.errors import InputError, blaming
 from dasgd_node.models.blueprint import Blueprint, read_weights
 from dasgd_node.models.devices import pick_device
 from dasgd_node.models.normalisation import match_saved_norms
+from dasgd_node.models.weights import copied, for_loading
 from dasgd_node.topology.model import GIVEN, Model
 
 # The input values in one batch, and the most samples.
@@ -44,7 +44,7 @@ class Predictor:
         code = Path.cwd() if factory else (folder / CODE).absolute()
         spec = Model.model_validate({"factory": factory}) if factory else spec
         with nullcontext() if factory else borrowing(code):
-            blueprint = Blueprint(spec, code, copy.deepcopy(like))
+            blueprint = Blueprint(spec, code, None if like is None else copied(like))
             self.model = blueprint.build(0, card.shape, card.outputs).cpu().eval()
         saved = read_weights(weights)
         self._dtype = torch.float32
@@ -52,7 +52,7 @@ class Predictor:
             self.model, self._dtype = self.model.double(), torch.float64
         with blaming(f"{weights} does not fit the model"):
             match_saved_norms(self.model, saved)
-            self.model.load_state_dict(saved)
+            self.model.load_state_dict(for_loading(self.model, saved))
 
     def outputs(self, examples: Examples) -> Iterator[Tensor]:
         """The model's raw outputs, a batch at a time."""

@@ -29,17 +29,18 @@ INTERIM_TEST_SAMPLES = 2000
 FIRST_TEST_SAMPLES = 250
 # A sketch of x this wide gives its distance from the members' mean to within about a fifth.
 SKETCH_WIDTH = 17
+NEGLIGIBLE = 1e-9
 
-# A number of samples, and the means over them.
-Evaluated = tuple[int, Scores]
+# A number of samples, or of labels that count, and the means over them.
+Evaluated = tuple[float, Scores]
 
 
 class Metrics(BaseModel):
-    """Some members' means, each with the number of samples behind it."""
+    """Some members' means, each with the number of samples or labels behind it."""
 
     model_config = ConfigDict(allow_inf_nan=False)
 
-    means: dict[str, tuple[Annotated[int, Field(gt=0)], float]] = {}
+    means: dict[str, tuple[Annotated[float, Field(gt=0)], float]] = {}
     # The members that met a loss that is not finite.
     broken: list[str] = []
 
@@ -92,7 +93,8 @@ class Evaluator:
         tests = learner.samples.test(
             INTERIM_TEST_SAMPLES if iteration else FIRST_TEST_SAMPLES, share
         )
-        held = tested = None
+        held: Evaluated | None = None
+        tested: Evaluated | None = None
         average, first = self._replica.method.average(state.iterate), state.recovery.first_losses
         if average is not None and first:
             with learner.buffers_kept():
@@ -161,17 +163,23 @@ class Evaluator:
     ) -> Evaluation:
         """`x` is given if it may differ from the other members'."""
         # A held-out slice stands for all of its peer's samples.
-        samples = state.ledger.spec.samples[self._gate.me]
+        learner, samples = self._learner, state.ledger.spec.samples[self._gate.me]
+        held_a_row = held[0] / max(learner.samples.rows_held_out, 1)
         sketched = [] if x is None else sketch(x, SKETCH_WIDTH).nan_to_num_().tolist()
         parts: Mapping[str, Evaluated] = {
-            "train_": (samples, {"loss": math.nan if loss is None else loss}),
-            "held_out_": (samples, held[1]),
+            "train_": (
+                samples * learner.labels_a_row,
+                {"loss": math.nan if loss is None else loss},
+            ),
+            "held_out_": (samples * held_a_row, held[1]),
             "test_": tested,
             "x_": (1, {str(place): value for place, value in enumerate(sketched)}),
         }
         own = Metrics()
         for prefix, (count, means) in parts.items():
-            own.means |= {prefix + n: (count, m) for n, m in means.items() if math.isfinite(m)}
+            # A batch in which no label counts must still leave the network a training loss.
+            weight = count or NEGLIGIBLE
+            own.means |= {prefix + n: (weight, m) for n, m in means.items() if math.isfinite(m)}
             if not math.isfinite(means.get("loss", 0)):
                 own.broken = [self._gate.me]
         pooled = self._gate.pool(Fact.SCORES, own, Metrics, Metrics.merged)

@@ -62,7 +62,7 @@ class PrivateEvaluator(Evaluator):
 
 def _ranges(spec: DataSpec) -> dict[str, float]:
     """The measures whose range is known. A user's own loss and metric stay at their site."""
-    if spec.loss in ("cross_entropy", "bce"):
+    if spec.scored_as in ("cross_entropy", "bce"):
         return {"loss": MOST_CLASS_LOSS, "accuracy": 1.0}
     variance = spec.target_scale * spec.target_scale
     return {"loss": MOST_SQUARED_ERROR * variance} if spec.loss == "mse" else {}

@@ -1,6 +1,7 @@
 """A model and one peer's data, as a function from a flat vector to a gradient and to scores."""
 
 import math
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
@@ -11,11 +12,11 @@ from dasgd_node.data.batches import Batch, Samples
 from dasgd_node.data.seeds import derive, seed_torch
 from dasgd_node.data.spec import DataSpec
 from dasgd_node.errors import blaming
-from dasgd_node.objective.batchnorm import (
-    enter_training,
-)
+from dasgd_node.models.weights import saved_names
+from dasgd_node.objective.batchnorm import enter_training
 from dasgd_node.objective.losses import Measure
 from dasgd_node.objective.preparation import Pass, PreparedModel, Setting
+from dasgd_node.objective.steps import Step
 from dasgd_node.topology.settings import Training
 
 CALIBRATION_BATCHES, FINAL_CALIBRATION_BATCHES = 4, 16
@@ -34,11 +35,14 @@ class Learner:
         device: torch.device,
         passes: Sequence[Pass],
         seed: int,
+        step: Step | None = None,
     ) -> None:
         # How much this peer's gradient counts in the network's average.
         self.weight = 1.0
+        # The labels that count, for each row of the latest batch.
+        self.labels_a_row = 1.0
         self.samples, self.spec = samples, spec
-        self.model = PreparedModel(model, measures, device)
+        self.model = PreparedModel(model, measures, device, step)
         setting = Setting(samples, spec, training, seed)
         for prepare in passes:
             prepare(self.model, setting)
@@ -62,11 +66,7 @@ class Learner:
         self.flat.write(x)
         # Both gradients of an iteration must see the same dropout masks.
         seed_torch(derive(self._seed, "model", key), self.model.device)
-        total = sum(len(batch.rows) for batch in batches)
-        gradient, loss = self._backward(batches[0], len(batches[0].rows) / total)
-        for batch in batches[1:]:
-            more, part = self._backward(batch, len(batch.rows) / total)
-            gradient, loss = gradient.add_(more), loss + part
+        gradient, loss = self._mean_gradient(batches)
         if self._l2:
             gradient.add_(x, alpha=self._l2)
             loss += self._l2 / 2 * torch.dot(x, x).item()
@@ -79,22 +79,22 @@ class Learner:
     def evaluate(
         self, x: Tensor, batches: Iterable[Batch], final: bool = False
     ) -> tuple[int, dict[str, float]]:
-        """The number of samples and each measure's mean. A final score uses full precision."""
+        """The number of samples, or of labels that count, and each score's mean over them.
+
+        A final score uses full precision.
+        """
         self.flat.write(x)
-        self.model.module.eval()
-        count, sums = 0, dict.fromkeys(self.model.measures, 0.0)
+        self.model.enter_scoring()
+        counts: dict[str, int] = defaultdict(int)
+        sums: dict[str, float] = defaultdict(float)
         with blaming("cannot evaluate the model"):
             for batch in batches:
-                batch = self.model.placed(batch)
-                with self.model.isolated():
-                    output = self.model.output(batch, self.model.bfloat16 and not final)
-                count += len(batch.rows)
-                for name, measure in self.model.measures.items():
-                    sums[name] += float(measure(output, batch.target)) * len(batch.rows)
-                if not math.isfinite(sums["loss"]) and not self.model.private:
-                    batch.require_finite()
+                count, scores = self._scores(self.model.bfloat16 and not final, batch)
+                for name, score in scores.items():
+                    counts[name] += count
+                    sums[name] += score * count
         enter_training(self.model.module)
-        return count, {name: total / count for name, total in sums.items() if count}
+        return counts["loss"], {name: total / counts[name] for name, total in sums.items()}
 
     @torch.no_grad()
     def calibrate(self, x: Tensor, iteration: int, final: bool = False) -> None:
@@ -118,16 +118,38 @@ class Learner:
                     buffer.detach().copy_(kept[name])
 
     def state_dict(self, x: Tensor) -> dict[str, Tensor]:
-        """The model at x, as plain PyTorch loads it."""
+        """The model at x, under the keys that it has without wrappers, each parameter once."""
         self.flat.write(x)
+        tensors = self.model.module.state_dict(keep_vars=True)
         folded = self.model.rescaling.folded() if self.model.rescaling else {}
         return {
-            name: folded.get(tensor, tensor)
+            name: folded.get(tensors[key], tensors[key])
             .detach()
-            .to("cpu", self.model.saved_widths.get(name))
+            .to("cpu", self.model.saved_widths.get(key))
             .clone(memory_format=torch.contiguous_format)
-            for name, tensor in self.model.module.state_dict(keep_vars=True).items()
+            for key, name in saved_names(self.model.module).items()
         }
+
+    def _mean_gradient(self, batches: list[Batch]) -> tuple[Tensor, float]:
+        """The gradient and the loss over all the batches' labels.
+
+        Where samples hold different numbers of labels, the gradient is scaled by these batches'
+        number over the usual one. The peers' average then weighs every label alike.
+        """
+        usual = self.spec.labels_a_sample
+        if len(batches) == 1 and not usual:
+            return self._backward(batches[0], 1.0)
+        counts = list(map(self.model.count, batches))
+        gradient, loss = self.flat.read().zero_(), 0.0
+        for batch, count in zip(batches, counts, strict=True):
+            # A mean over no labels is not a number.
+            if count:
+                more, part = self._backward(batch, count / sum(counts))
+                gradient, loss = gradient.add_(more), loss + part
+        if usual:
+            self.labels_a_row = sum(counts) / sum(len(batch.rows) for batch in batches)
+            gradient.mul_(self.labels_a_row / usual)
+        return gradient, loss
 
     def _backward(self, batch: Batch, share: float) -> tuple[Tensor, float]:
         with blaming("cannot compute a gradient"):
@@ -135,3 +157,14 @@ class Learner:
         if not math.isfinite(loss) and not self.model.private:
             batch.require_finite()
         return gradient, loss
+
+    def _scores(self, bfloat16: bool, batch: Batch) -> tuple[int, dict[str, float]]:
+        model, batch = self.model, self.model.placed(batch)
+        if not (count := model.count(batch)):
+            return 0, {}
+        output, found = model.scores(batch, bfloat16)
+        found |= {name: measure(output, batch.target) for name, measure in model.measures.items()}
+        scores = {name: float(value) for name, value in found.items()}
+        if not math.isfinite(scores["loss"]) and not model.private:
+            batch.require_finite()
+        return count, scores

@@ -1,7 +1,9 @@
 """Losses, the scores that are reported beside them, and the scale of a regression's target."""
 
 import math
+import warnings
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,8 +13,50 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from dasgd_node.data.factories import load_function
+from dasgd_node.data.spec import OWN_LOSSES
+from dasgd_node.errors import InputError
 
 Measure = Callable[[Any, Any], Any]
+Metrics = str | Measure | Mapping[str, str | Measure] | None
+
+# PyTorch's mark for a label that does not count.
+IGNORED = -100
+# Where a dict holds the answer. torchvision's segmentation models use the first.
+OUTPUT_KEYS = ("out", "logits", "output")
+
+
+@dataclass(frozen=True)
+class Labels:
+    """Class labels as the output answers them: `shifted` by one position, and less `ignore`."""
+
+    ignore: int | None = None
+    shifted: bool = False
+
+    def __call__(self, target: Tensor) -> Tensor:
+        if self.ignore is not None:
+            target = target if target.is_floating_point() else target.long()
+            target = target.masked_fill(target == self.ignore, IGNORED)
+        return functional.pad(target[..., 1:], (0, 1), value=IGNORED) if self.shifted else target
+
+    def count(self, target: Any) -> int | None:
+        """How many labels count, if the target is made of labels."""
+        if not isinstance(target, Tensor) or target.is_floating_point():
+            return None
+        return int((self(target) >= 0).sum())
+
+
+def _answer(output: Any) -> Tensor:
+    """The tensor that a built-in loss reads, at 32 bits or more."""
+    if not isinstance(output, Tensor):
+        keys = list(output) if isinstance(output, Mapping) else []
+        found = keys if len(keys) == 1 else [key for key in OUTPUT_KEYS if key in keys]
+        if not found:
+            raise InputError(
+                f"the model returns a {type(output).__name__}, and a built-in loss needs a tensor "
+                f"or a dict with one of {OUTPUT_KEYS}; give a `loss` or a `step` of your own"
+            )
+        output = output[found[0]]
+    return output.float() if output.itemsize < 4 else output  # type: ignore[no-any-return]
 
 
 def _like(output: Tensor, target: Tensor) -> Tensor:
@@ -24,6 +68,7 @@ def _like(output: Tensor, target: Tensor) -> Tensor:
 
 def _classes_second(output: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
     """Take sequence outputs as (N, classes, T) or (N, T, classes), and labels of any type."""
+    output = _answer(output)
     if output.shape == target.shape and target.is_floating_point():
         return output, target
     if target.ndim == output.ndim:
@@ -43,10 +88,12 @@ def cross_entropy(output: Tensor, target: Tensor) -> Tensor:
 
 
 def mse(output: Tensor, target: Tensor) -> Tensor:
+    output = _answer(output)
     return functional.mse_loss(output, _like(output, target))
 
 
 def bce(output: Tensor, target: Tensor) -> Tensor:
+    output = _answer(output)
     return functional.binary_cross_entropy_with_logits(output, _like(output, target))
 
 
@@ -57,6 +104,7 @@ def class_accuracy(output: Tensor, target: Tensor) -> Tensor:
 
 
 def sign_accuracy(output: Tensor, target: Tensor) -> Tensor:
+    output = _answer(output)
     return ((output > 0) == (_like(output, target) > 0.5)).float().mean()
 
 
@@ -67,29 +115,55 @@ _BUILT_IN: dict[str, dict[str, Measure]] = {
 }
 
 
-def with_classes_last(scores: Mapping[str, Measure]) -> dict[str, Measure]:
-    """`cross_entropy`'s scores for (N, T, classes), which shapes cannot tell if T = classes."""
+def reading_labels(
+    scores: Mapping[str, Measure], labels: Labels, classes_last: bool
+) -> dict[str, Measure]:
+    """Fit the built-in scores to `labels`. Shapes cannot tell `classes_last` if T = classes."""
 
-    def moved(measure: Measure) -> Measure:
+    def fitted(measure: Measure) -> Measure:
         def measured(output: Tensor, target: Tensor) -> Any:
-            soft = target.shape == output.shape
-            return measure(output.movedim(-1, 1), target.movedim(-1, 1) if soft else target)
+            if classes_last:
+                target = target.movedim(-1, 1) if target.shape == output.shape else target
+                output = output.movedim(-1, 1)
+            return measure(output, labels(target))
 
         return measured
 
-    return dict(scores) | {name: moved(scores[name]) for name in _BUILT_IN["cross_entropy"]}
+    built_in = _BUILT_IN["cross_entropy"].values()
+    return {name: fitted(f) if f in built_in else f for name, f in scores.items()}
 
 
-def measures(loss: str | Measure, metric: str | Measure | None, folder: Path) -> dict[str, Measure]:
-    """`loss` and the other scores by name. Each maps (output, target) to a mean over the batch."""
+def measures(
+    loss: str | Measure, metric: Metrics, folder: Path, scored_as: str = ""
+) -> dict[str, Measure]:
+    """The scores by name, each of which maps (output, target) to a mean over the batch.
+
+    `loss` is among them unless a step computes it. Its accuracy is then that of `scored_as`.
+    """
 
     def resolved(given: str | Measure) -> Measure:
         return load_function(given, folder) if isinstance(given, str) else given
 
-    found = dict(_BUILT_IN.get(loss, {}) if isinstance(loss, str) else {}) or {
-        "loss": resolved(loss)
-    }
-    return found if metric is None else found | {"metric": resolved(metric)}
+    if loss in OWN_LOSSES:
+        found = {name: f for name, f in _BUILT_IN.get(scored_as, {}).items() if name != "loss"}
+    elif isinstance(loss, str) and loss in _BUILT_IN:
+        found = dict(_BUILT_IN[loss])
+    else:
+        found = {"loss": resolved(loss)}
+    named = metric if isinstance(metric, Mapping) else {} if metric is None else {"metric": metric}
+    if taken := sorted(named.keys() & {"loss", *found}):
+        raise InputError(f"the run reports '{taken[0]}' itself; give that metric another name")
+    return found | {name: resolved(given) for name, given in named.items()}
+
+
+def is_distance(loss: Measure, target: Tensor) -> bool:
+    """Whether a loss is least where a lone output equals the target, tried on made-up values."""
+    targets = torch.full((4, *target.shape[1:]), 2.0)
+    for shape in ((4, 1), (4,)):
+        with suppress(Exception), warnings.catch_warnings(action="ignore"):
+            below, at, above = (float(loss(torch.full(shape, v), targets)) for v in (1.9, 2.0, 2.1))
+            return min(below, above) - at > 1e-5 * abs(at)
+    return False
 
 
 @dataclass(frozen=True)

@@ -1,18 +1,18 @@
 """Preparing a model for training: a list of passes, each of which makes one change."""
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
-from dataclasses import dataclass, field
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
 
 from dasgd_node.data.batches import Batch, Samples
 from dasgd_node.data.seeds import seed_torch
 from dasgd_node.data.spec import DataSpec
-from dasgd_node.errors import blaming
+from dasgd_node.errors import InputError, blaming
 from dasgd_node.models.devices import has_native_bfloat16, narrow_tensors, widen
 from dasgd_node.models.normalisation import normalise_by_sample
 from dasgd_node.objective.batchnorm import (
@@ -23,7 +23,8 @@ from dasgd_node.objective.batchnorm import (
     enter_training,
 )
 from dasgd_node.objective.flat import FlatModel
-from dasgd_node.objective.losses import Measure, Rescaling, mse, with_classes_last
+from dasgd_node.objective.losses import Labels, Measure, Rescaling, mse, reading_labels
+from dasgd_node.objective.steps import Step
 from dasgd_node.objective.tracing import ModelTrace, prefer_channels_last, trace_model
 from dasgd_node.topology.settings import Training
 
@@ -34,6 +35,8 @@ BFLOAT16_COSINE = 0.98
 # little beside a gradient. Smaller batches then learn more in the same time.
 HEAVY_WORK = 128
 HEAVY_BATCH = 32
+# The rows of a batch that only has to show how the model is built.
+FEW_ROWS = 2
 
 
 @dataclass
@@ -43,6 +46,10 @@ class PreparedModel:
     module: nn.Module
     measures: Mapping[str, Measure]
     device: torch.device
+    # Computes the loss, if that is not among the measures.
+    step: Step | None = None
+    # Set if the loss is a mean over class labels.
+    labels: Labels | None = None
     dtype: torch.dtype = field(init=False)
     # The tensors that are saved narrower than they are trained.
     saved_widths: dict[str, torch.dtype] = field(init=False)
@@ -81,31 +88,76 @@ class PreparedModel:
     def placed(self, batch: Batch) -> Batch:
         return batch.to(self.device, self.dtype)
 
+    def enter_scoring(self) -> None:
+        if self.step:
+            self.step.enter_scoring()
+        else:
+            self.module.eval()
+
+    def count(self, batch: Batch) -> int:
+        """How many terms the batch's loss is the mean of."""
+        counted = self.labels.count(batch.target) if self.labels else None
+        return len(batch.rows) if counted is None else counted
+
     def output(self, batch: Batch, bfloat16: bool = False) -> Any:
+        """What the model returns. A step that shows nothing else gives its loss."""
+        if self.step:
+            with self._autocast(bfloat16):
+                outcome = self.step(batch, with_output=True)
+            return outcome.loss if outcome.output is None else outcome.output
         if bfloat16:
-            with torch.autocast(self.device.type, torch.bfloat16):
+            with self._autocast(bfloat16):
                 output = batch.through(self.module)
             return output.float() if isinstance(output, Tensor) else output
         output = batch.through(self.module)
         return self.rescaling.restored(output) if self.rescaling else output
 
+    def loss(self, batch: Batch, bfloat16: bool = False) -> Any:
+        if self.step is None:
+            return self.measures["loss"](self.output(batch, bfloat16), batch.target)
+        with self._autocast(bfloat16):
+            return self.step(batch).loss
+
+    def scores(self, batch: Batch, bfloat16: bool = False) -> tuple[Any, dict[str, Any]]:
+        """The output for the measures, and the scores that a step gives by itself."""
+        with self.isolated():
+            if self.step is None:
+                return self.output(batch, bfloat16), {}
+            with self._autocast(bfloat16):
+                outcome = self.step(batch, with_output=bool(self.measures))
+        if self.measures and outcome.output is None:
+            raise InputError(
+                f"a metric needs the model's output, and {self.step.name} shows only its loss; "
+                'return {"loss": ..., "logits": ...}, or the metric itself under its name'
+            )
+        return outcome.output, {**outcome.scores, "loss": outcome.loss}
+
     def gradient(self, batch: Batch, share: float, bfloat16: bool) -> tuple[Tensor, float]:
         """The flat gradient and the loss, each times the batch's `share` of the samples."""
         factor = share / self.loss_unit
         with self.isolated():
-            loss = self.measures["loss"](self.output(batch, bfloat16), batch.target)
+            loss = self.loss(batch, bfloat16)
             return self.flat.gradient(loss if factor == 1 else loss * factor), loss.item() * share
+
+    def trial(self, batch: Batch) -> Any:
+        """A pass in evaluation mode, to the end of what the user's code computes."""
+        self.enter_scoring()
+        return self.step(batch).loss if self.step else batch.through(self.module)
+
+    def _autocast(self, bfloat16: bool) -> AbstractContextManager[Any]:
+        return torch.autocast(self.device.type, torch.bfloat16) if bfloat16 else nullcontext()
 
 
 @dataclass
 class Setting:
-    """What the passes go by. `trial` and `trace` are left by earlier passes for later ones."""
+    """What the passes go by. The last fields are left by earlier passes for later ones."""
 
     samples: Samples
     spec: DataSpec
     training: Training
     seed: int
     trial: Batch = field(init=False)
+    few_rows: Batch = field(init=False)
     trace: ModelTrace = field(init=False)
     multiplications_a_sample: float = field(init=False)
 
@@ -125,21 +177,24 @@ def place_on_device(model: PreparedModel, setting: Setting) -> None:
 def take_trial_batch(model: PreparedModel, setting: Setting) -> None:
     setting.trial = model.placed(setting.samples.trial())
     setting.trial.require_finite()
+    setting.few_rows = model.placed(setting.samples.trial(FEW_ROWS))
 
 
 def make_up_trial_batch(model: PreparedModel, setting: Setting) -> None:
     """With this trial, no later pass can decide anything by the rows' values."""
     setting.trial = model.placed(made_up(setting.samples.trial()))
+    setting.few_rows = model.placed(made_up(setting.samples.trial(FEW_ROWS)))
 
 
 def trace_and_flatten(model: PreparedModel, setting: Setting) -> None:
+    trial = partial(model.trial, setting.few_rows)
     with blaming("the model cannot take a batch"):
         # PyTorch gets InstanceNorm's gradient wrong for a lone row that lies channels-last.
         instance_norm = any(isinstance(m, nn.InstanceNorm2d) for m in model.module.modules())
         if not (model.private and instance_norm):
-            prefer_channels_last(model.module, setting.trial)
-        setting.trace = trace_model(model.module, setting.trial)
-    setting.multiplications_a_sample = setting.trace.multiplications / len(setting.trial.rows)
+            prefer_channels_last(model.module, trial)
+        setting.trace = trace_model(model.module, trial)
+    setting.multiplications_a_sample = setting.trace.multiplications / len(setting.few_rows.rows)
     model.flat = FlatModel(model.module, setting.trace.hidden)
 
 
@@ -150,19 +205,26 @@ def shrink_heavy_batches(model: PreparedModel, setting: Setting) -> None:
         setting.trial = model.placed(setting.samples.trial())
 
 
-def find_class_axis(model: PreparedModel, setting: Setting) -> None:
-    if setting.spec.loss == "cross_entropy" and setting.trace.features_last:
-        model.measures = with_classes_last(model.measures)
+def read_labels(model: PreparedModel, setting: Setting) -> None:
+    spec = setting.spec
+    if spec.scored_as != "cross_entropy":
+        return
+    model.labels = labels_of(spec, setting.training)
+    last = spec.reading != "classes" if spec.reading else setting.trace.features_last
+    if last or model.labels != Labels():
+        model.measures = reading_labels(model.measures, model.labels, last)
+    if spec.reading and last:
+        # Logits for every token outweigh all that a gradient keeps.
+        setting.samples.batches_scored_at_once = 1
 
 
 @torch.no_grad()
 def rescale_targets(model: PreparedModel, setting: Setting) -> None:
-    spec, trial = setting.spec, setting.trial
+    spec, trial = setting.spec, setting.few_rows
     if not spec.target_mean:
         return
     rescaling = Rescaling.fitting(setting.trace.output_layer, spec.target_mean, spec.target_scale)
-    output = trial.through(model.module)
-    if rescaling and output.numel() == trial.target.numel():
+    if rescaling and trial.through(model.module).numel() == trial.target.numel():
         model.rescaling = rescaling
         model.loss_unit = rescaling.scale ** (2 if spec.loss == "mse" else 1)
 
@@ -220,7 +282,7 @@ AS_WRITTEN: tuple[Pass, ...] = (
     place_on_device,
     take_trial_batch,
     trace_and_flatten,
-    find_class_axis,
+    read_labels,
     track_batchnorm,
 )
 # Changes the arithmetic where that trains faster or better.
@@ -229,7 +291,7 @@ TUNED: tuple[Pass, ...] = (
     take_trial_batch,
     trace_and_flatten,
     shrink_heavy_batches,
-    find_class_axis,
+    read_labels,
     rescale_targets,
     keep_trained_output,
     shift_batchnorm,
@@ -241,25 +303,29 @@ PRIVATE: tuple[Pass, ...] = (
     place_on_device,
     make_up_trial_batch,
     trace_and_flatten,
-    find_class_axis,
+    read_labels,
     rescale_targets,
     guess_trained_output,
     track_batchnorm,
 )
 
 
+def labels_of(spec: DataSpec, training: Training) -> Labels:
+    return Labels(training.ignore_index, shifted=spec.reading == "next tokens")
+
+
 def made_up(batch: Batch) -> Batch:
     """A batch of the same shapes. Whole numbers are 1, which suits indexes, lengths and masks."""
     random = torch.Generator().manual_seed(0)
 
-    def like(tensor: Tensor) -> Tensor:
-        if tensor.is_floating_point():
-            return torch.rand(tensor.shape, generator=random).to(tensor)
-        return torch.ones_like(tensor)
+    def like(leaf: Any) -> Any:
+        if not isinstance(leaf, Tensor):
+            return leaf
+        if leaf.is_floating_point():
+            return torch.rand(leaf.shape, generator=random).to(leaf)
+        return torch.ones_like(leaf)
 
-    parts = tree_map_only(Tensor, like, (batch.args, dict(batch.kwargs), batch.target))
-    args, kwargs, target = parts
-    return Batch(args, kwargs, target, batch.rows)
+    return replace(batch.mapped(like), reread=None)
 
 
 def _take_over_batchnorm(model: PreparedModel, trace: ModelTrace, shifted: bool) -> list[Any]:

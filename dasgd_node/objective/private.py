@@ -11,6 +11,7 @@ import secrets
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
 
@@ -18,7 +19,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
+from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.data import default_collate
 
 from dasgd_node.data.batches import Batch, in_chunks
@@ -70,6 +71,7 @@ class PrivateGradients:
         self._warned = False
         rows = _require_independent_rows(model, trial.rows, read, learner.spec.loss in LOSSES)
         self._measures = _defined_on_single_rows(model, model.placed(made_up(trial)))
+        self._names = list(dict.fromkeys(["loss", *self._measures]))
         self._rows_a_pass = _rows_a_pass(model, read(trial.rows[:1]))
         # A user's collate function may pad or mix, so that a row depends on the rows beside it.
         stacked = getattr(examples, "collate", default_collate) is default_collate
@@ -96,15 +98,15 @@ class PrivateGradients:
     ) -> dict[str, np.ndarray]:
         """Each measure's value for each person, in evaluation mode. NaN becomes zero."""
         self._model.flat.write(x)
-        table = np.zeros((len(self._measures), len(people)))
-        self._model.module.eval()
+        table = np.zeros((len(self._names), len(people)))
+        self._model.enter_scoring()
         try:
             passes = self._passes(people, fetch, self._scores_together, self._scores_alone)
             for places, values in passes:
                 table[:, places] = values
         finally:
             enter_training(self._model.module)
-        return dict(zip(self._measures, np.nan_to_num(table), strict=True))
+        return dict(zip(self._names, np.nan_to_num(table), strict=True))
 
     def _passes(
         self,
@@ -192,9 +194,9 @@ class PrivateGradients:
         return np.sum(values, axis=0)[:, None]
 
     def _scores(self, batch: Batch) -> Tensor:
-        with self._model.isolated():
-            output = self._model.output(batch)
-        values = (torch.as_tensor(f(output, batch.target)) for f in self._measures.values())
+        output, found = self._model.scores(batch)
+        found |= {name: measure(output, batch.target) for name, measure in self._measures.items()}
+        values = (torch.as_tensor(found[name]) for name in self._names)
         return torch.stack(
             [v.to(self._model.device, self._model.dtype).reshape(()) for v in values]
         )
@@ -204,7 +206,7 @@ class PrivateGradients:
         if _attempt(self._sum_together, read(rows[:2]), 2) is None:
             return False
         rows = rows[: max(2, self._rows_a_pass)]
-        self._model.module.eval()
+        self._model.enter_scoring()
         try:
             together = _attempt(self._sum_together, read(rows), len(rows))
             alone = sum(self._sum_alone(self._in_parts(row, read))[0] for row in rows[:, None])
@@ -231,7 +233,7 @@ def _seed(seed: int, device: torch.device) -> None:
 
 
 def _loss(model: PreparedModel, batch: Batch) -> Tensor:
-    return model.measures["loss"](model.output(batch), batch.target).reshape(())
+    return model.loss(batch).reshape(())
 
 
 def _attempt(together: Callable[[Batch, int], Result], batch: Batch, count: int) -> Result | None:
@@ -246,14 +248,13 @@ def _attempt(together: Callable[[Batch, int], Result], batch: Batch, count: int)
 
 def _by_person(batch: Batch, count: int) -> tuple[list[Tensor], Callable[[list[Tensor]], Batch]]:
     """The batch's tensors with a first axis of people, and how to make one person's batch."""
-    leaves, structure = tree_flatten((batch.args, dict(batch.kwargs), batch.target))
     size = len(batch.rows) // count
 
     def batch_of(rows: list[Tensor]) -> Batch:
-        args, kwargs, target = tree_unflatten(rows, structure)
-        return Batch(args, kwargs, target, batch.rows[:size])
+        own = iter(rows)
+        return replace(batch.mapped(lambda _: next(own)), rows=batch.rows[:size])
 
-    return [leaf.unflatten(0, (count, size)) for leaf in leaves], batch_of
+    return [leaf.unflatten(0, (count, size)) for leaf in batch.leaves], batch_of
 
 
 class _ValueCount(TorchFunctionMode):
@@ -306,8 +307,9 @@ def _require_independent_rows(
         with blaming("the model cannot take a batch"):
             _require_separate_outputs(partial(run, model.output), rows[:half], rows[-half:])
             if not built_in_loss:
-                model.module.eval()
-                _require_mean_loss(partial(run, loss), rows)
+                model.enter_scoring()
+                counts = [model.count(read(row)) for row in rows[:, None]]
+                _require_mean_loss(partial(run, loss), rows, counts)
                 enter_training(model.module)
     return rows
 
@@ -357,13 +359,13 @@ def _require_separate_outputs(output: Callable[..., Any], one: np.ndarray, two: 
             )
 
 
-def _require_mean_loss(loss: Callable[..., Tensor], rows: np.ndarray) -> None:
+def _require_mean_loss(loss: Callable[..., Tensor], rows: np.ndarray, counts: list[int]) -> None:
     # Several seeds tell a real gap from the noise of a model that samples, such as a VAE.
     together = np.array([float(loss(rows, seed=seed)) for seed in range(4)])
     alone = np.array(
         [[float(loss(r, seed=4 * int(r[0]) + s)) for r in rows[:, None]] for s in range(4)]
     )
-    gaps = together - alone.mean(1)
+    gaps = together - np.average(alone, axis=1, weights=counts if any(counts) else None)
     if not abs(gaps.mean()) <= TOLERANCE * abs(alone).mean() + 10 * gaps.std(ddof=1):
         raise InputError(
             "the loss of a batch is not the mean of its rows' losses, as with a contrastive, "
@@ -375,13 +377,19 @@ def _require_mean_loss(loss: Callable[..., Tensor], rows: np.ndarray) -> None:
 
 @torch.no_grad()
 def _defined_on_single_rows(model: PreparedModel, trial: Batch) -> dict[str, Measure]:
-    """The measures, without a user's metric that is no mean over rows, such as F1 or AUROC.
+    """The measures, without a user's metric that is no mean over rows, such as F1 or AUROC."""
+    measures = {}
+    for name, measure in model.measures.items():
+        if name in ("loss", "accuracy") or _is_mean_over_rows(measure, model, trial):
+            measures[name] = measure
+        else:
+            log.info("'%s' is no mean over single rows, so it stays out of the shared scores", name)
+    return measures
 
-    It is tried on made-up outputs and targets, so that all peers decide alike.
-    """
-    measures, count = dict(model.measures), 32
-    if (metric := measures.get("metric")) is None:
-        return measures
+
+def _is_mean_over_rows(metric: Measure, model: PreparedModel, trial: Batch) -> bool:
+    """Tried on made-up outputs and targets, so that all peers decide alike."""
+    count = 32
     random = torch.Generator().manual_seed(0)
 
     def drawn(like: Tensor, labels: bool) -> Tensor:
@@ -399,10 +407,6 @@ def _defined_on_single_rows(model: PreparedModel, trial: Batch) -> dict[str, Mea
                 for i in range(count)
             )
             mean = sum(float(metric(*row)) for row in rows) / count
-            defined = math.isclose(mean, float(metric(output, target)), rel_tol=1e-4, abs_tol=1e-6)
+            return math.isclose(mean, float(metric(output, target)), rel_tol=1e-4, abs_tol=1e-6)
     except Exception:
-        defined = False
-    if not defined:
-        log.info("the metric is no mean over single rows, so it stays out of the shared scores")
-        del measures["metric"]
-    return measures
+        return False

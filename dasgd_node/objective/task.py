@@ -1,29 +1,35 @@
 """One peer's model and data, from the topology's words to a Learner."""
 
 import json
+import math
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
-from pydantic import NonNegativeInt, PositiveInt
+from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
-from dasgd_node.data.batches import Samples, held_out_rows, in_chunks, secretly_held_out_rows
+from dasgd_node.data.batches import Batch, Samples, held_out_rows, in_chunks, secretly_held_out_rows
 from dasgd_node.data.card import CARD, CODE, OWN_CLASSES, Card, format_for
 from dasgd_node.data.catalogue import read_source
-from dasgd_node.data.factories import sources_of
+from dasgd_node.data.factories import load_function, sources_of
 from dasgd_node.data.noisy_counts import as_private
 from dasgd_node.data.people import People
 from dasgd_node.data.seeds import derive
 from dasgd_node.data.source import LocalData, Source
 from dasgd_node.data.spec import (
+    OWN_LOSSES,
     DataSpec,
     DataSummary,
-    add_noisy_targets,
+    LossChoice,
+    add_noisy_classes,
+    add_noisy_scale,
     agreed_spec,
     by_number,
+    largest_label,
     summarise,
     with_known_labels,
 )
@@ -32,8 +38,16 @@ from dasgd_node.models.blueprint import Blueprint
 from dasgd_node.models.devices import pick_device
 from dasgd_node.objective.flat import digest, shapes_of
 from dasgd_node.objective.learner import Learner
-from dasgd_node.objective.losses import Measure, measures
-from dasgd_node.objective.preparation import AS_WRITTEN, PRIVATE, TUNED
+from dasgd_node.objective.losses import Measure, Metrics, is_distance, measures
+from dasgd_node.objective.preparation import (
+    AS_WRITTEN,
+    FEW_ROWS,
+    PRIVATE,
+    TUNED,
+    labels_of,
+    made_up,
+)
+from dasgd_node.objective.steps import Step, StepFunction, has_one_logit, own_loss
 from dasgd_node.privacy.gate import Fact, Gate
 from dasgd_node.privacy.private_gate import PrivateGate
 from dasgd_node.topology.model import GIVEN
@@ -41,6 +55,8 @@ from dasgd_node.topology.schema import Topology
 
 # A Dataset is known again by this many of its first samples.
 NAMING_SAMPLES = 16
+# The samples from which a peer estimates how many labels count in one.
+COUNTED_SAMPLES = 64
 
 
 @dataclass(frozen=True)
@@ -50,7 +66,8 @@ class Given:
     model: nn.Module | None = None
     source: Source | None = None
     loss: Measure | None = None
-    metric: Measure | None = None
+    metric: Metrics = None
+    step: StepFunction | None = None
 
 
 class Task:
@@ -77,6 +94,9 @@ class Task:
         self._source = given.source or read_source(topology, peer_id)
         self._opened: tuple[dict[str, object], LocalData] | None = None
         self._learner: tuple[DataSpec, Learner] | None = None
+        # A model that was built for the data's sizes, until a Learner takes it.
+        self._sized: nn.Module | None = None
+        self._loss, self._step = _loss_and_step(topology, given)
         self._blueprint = Blueprint(topology.model, topology.folder, given.model)
         early = not self._blueprint.needs_sizes
         self._model = self._blueprint.build(topology.training.seed) if early else None
@@ -101,13 +121,16 @@ class Task:
                     f"at {self._peer_id} and {theirs.get(key, 'another')} at {peer}"
                 )
         preprocessing = self._preprocessing(gate)
-        loss = "given" if self._given.loss else self._topology.training.loss
-        data = self._open(preprocessing)
-        summary = summarise(data, loss, sizes_model=self._model is None, private=bool(private))
+        data, ignore = self._open(preprocessing), self._topology.training.ignore_index
+        summary = self._summary(data, bool(private))
         summaries = gate.share(Fact.SIZES, summary, DataSummary)
         spec = agreed_spec(self._topology, preprocessing, summaries)
+        if private and not spec.outputs and any(peer.uncounted for peer in summaries.values()):
+            add_noisy_classes(spec, data, private, ignore)
+        self._agree_on_loss(spec, data, gate)
+        if private and summary.target_values and spec.loss not in OWN_LOSSES:
+            add_noisy_scale(spec, data, private, summary.target_values)
         if private:
-            add_noisy_targets(spec, data, private, summary.target_values)
             self._allocate(spec, private)
         elif self._topology.training.batch_size == "auto":
             # Only the model shows whether it is heavy enough to want a smaller one.
@@ -133,9 +156,9 @@ class Task:
             factory=self._factory,
             shape=spec.shape,
             outputs=spec.outputs,
-            loss=spec.loss,
+            loss=spec.scored_as,
             regression=spec.loss == "mse"
-            or (spec.real_targets and spec.loss not in ("bce", "cross_entropy")),
+            or (spec.real_targets and spec.scored_as not in ("bce", "cross_entropy")),
             classes=classes,
             inputs=spec.preprocessing.get("inputs"),
         )
@@ -155,6 +178,86 @@ class Task:
         if self._given.source:
             return [content]
         return [content, self._data.name or f"{self._data.factory} in {self._topology.folder}"]
+
+    def _summary(self, data: LocalData, private: bool) -> DataSummary:
+        training, sizes_model = self._topology.training, self._model is None
+        # Which of the built-in losses the targets suggest also sizes a model that has its own.
+        name = "given" if self._given.loss else None if training.loss == "model" else training.loss
+        distance = partial(is_distance, self._loss) if callable(self._loss) else lambda _: False
+        return summarise(data, name, sizes_model, private, distance, training.ignore_index)
+
+    def _agree_on_loss(self, spec: DataSpec, data: LocalData, gate: Gate) -> None:
+        """Replace the loss that the targets suggest, where the models call for another."""
+        own = self._loss_choice(spec, data)
+        choices = gate.share(Fact.SETTINGS, own, LossChoice)
+        for peer, choice in choices.items():
+            if choice.loss != own.loss:
+                raise InputError(
+                    f"the loss that the model calls for differs: {own.loss} at {gate.me}, "
+                    f"{choice.loss} at {peer}"
+                )
+        spec.loss = own.loss
+        spec.in_training = any(choice.in_training for choice in choices.values())
+        spec.reading = next((choice.reading for choice in choices.values() if choice.reading), None)
+        if spec.loss in OWN_LOSSES:
+            spec.target_mean, spec.target_scale = [], 1.0
+        elif self._topology.training.ignore_index is not None and spec.loss != "cross_entropy":
+            raise InputError(
+                "training.ignore_index is for cross_entropy, the model's own loss or a step; "
+                "drop it, or leave those labels out in a loss of your own"
+            )
+        if spec.scored_as == "cross_entropy" and not spec.private:
+            counts = gate.share(Fact.SIZES, self._labels_a_sample(spec, data), NonNegativeFloat)
+            total = math.fsum(count * spec.samples[peer] for peer, count in counts.items())
+            spec.labels_a_sample = total / sum(spec.samples.values())
+
+    def _loss_choice(self, spec: DataSpec, data: LocalData) -> LossChoice:
+        model = self._model
+        if model is None:
+            seed = self._topology.training.seed
+            model = self._sized = self._blueprint.build(seed, spec.shape, spec.outputs)
+        batch = _few_rows(model, data, spec.private)
+        if self._loss not in (None, "model"):
+            if batch.target is None:
+                raise InputError(
+                    "the samples have no target for the loss; make each (input, ..., target) or "
+                    "a dict with `labels`, or give a `step` in place of the loss"
+                )
+            return LossChoice(loss=spec.loss)
+        if choice := own_loss(model, self._step, batch, required=self._loss == "model"):
+            if spec.private and not batch.is_plain:
+                # Only tensors are made up, and nothing that is told may rest on the rest.
+                choice.reading = None
+            return choice
+        if spec.loss == "cross_entropy" and model is self._model and has_one_logit(model, batch):
+            self._require_two_classes(model, data, spec.private)
+            return LossChoice(loss="bce")
+        return LossChoice(loss=spec.loss)
+
+    def _require_two_classes(self, model: nn.Module, data: LocalData, private: bool) -> None:
+        classes = data.outputs or (2 if private else 1 + largest_label(data, None))
+        if classes > 2:
+            raise InputError(
+                f"the model gives one value a label, and the labels go up to {classes - 1}; "
+                f"give it {classes} outputs, or set `loss: mse` if they are quantities"
+            )
+        if isinstance(list(model.modules())[-1], nn.Sigmoid):
+            raise InputError(
+                "the model ends in a Sigmoid, and the built-in loss takes logits; "
+                "remove that layer, or give a loss of your own"
+            )
+
+    def _labels_a_sample(self, spec: DataSpec, data: LocalData) -> float:
+        """An estimate, or zero where the labels need no counting."""
+        training, count = self._topology.training, len(data.train)
+        target = next(in_chunks(data.train, np.arange(1), 1)).target
+        if not isinstance(target, Tensor) or target.is_floating_point():
+            return 0.0
+        if target.ndim < 2 and not spec.reading and training.ignore_index is None:
+            return 0.0
+        rows = np.unique(np.linspace(0, count - 1, COUNTED_SAMPLES).astype(np.int64))
+        labels, batches = labels_of(spec, training), in_chunks(data.train, rows, 8)
+        return max(sum(labels.count(batch.target) or 0 for batch in batches), 1) / len(rows)
 
     def _allocate(self, spec: DataSpec, gate: PrivateGate) -> None:
         """Plan a private run, which also decides its batch."""
@@ -187,7 +290,7 @@ class Task:
 
     def _new_learner(self, spec: DataSpec) -> Learner:
         topology, training = self._topology, self._topology.training
-        model = self._model
+        model, self._sized = self._sized if self._model is None else self._model, None
         if model is None:
             model = self._blueprint.build(training.seed, spec.shape, spec.outputs)
         seed = derive(training.seed, topology.ids.index(self._peer_id))
@@ -196,14 +299,39 @@ class Task:
         data = self._open(spec.preprocessing)
         samples = Samples(data, spec.batch_size, self._held_out(spec, data, seed), seed)
         loss, metric = self._given.loss or spec.loss, self._given.metric or training.metric
-        scores = measures(loss, metric, topology.folder)
+        scores = measures(loss, metric, topology.folder, spec.scored_as)
+        if (spec.loss == "step") != (self._step is not None):
+            raise InputError(f"the run began {'without' if self._step else 'with'} a `step`")
+        step = Step(model, self._step, spec.in_training) if spec.loss in OWN_LOSSES else None
         passes = PRIVATE if spec.private else TUNED if tunes and noisy else AS_WRITTEN
-        return Learner(model, samples, scores, spec, training, self.device, passes, seed)
+        return Learner(model, samples, scores, spec, training, self.device, passes, seed, step)
 
     def _open(self, preprocessing: dict[str, object]) -> LocalData:
         if self._opened is None or self._opened[0] != preprocessing:
-            data = with_known_labels(self._source.open(preprocessing), preprocessing)
+            ignore = self._topology.training.ignore_index
+            data = with_known_labels(self._source.open(preprocessing), preprocessing, ignore)
             self._opened = preprocessing, data
         if not len(self._opened[1].train):
             raise InputError("its data has no samples; give it some, or take it out of the peers")
         return self._opened[1]
+
+
+def _loss_and_step(
+    topology: Topology, given: Given
+) -> tuple[str | Measure | None, StepFunction | None]:
+    """What the user has asked for, with their functions loaded."""
+    training = topology.training
+    loss: str | Measure | None = given.loss or training.loss
+    if (given.step or training.step) and loss is not None:
+        raise InputError("give a `loss` or a `step`, not both")
+    if isinstance(loss, str) and ":" in loss:
+        loss = load_function(loss, topology.folder)
+    step = given.step or (load_function(training.step, topology.folder) if training.step else None)
+    return loss, step
+
+
+def _few_rows(model: nn.Module, data: LocalData, private: bool) -> Batch:
+    """A batch for a model that is not yet prepared. Under privacy its values are made up."""
+    batch = next(in_chunks(data.train, np.arange(min(len(data.train), FEW_ROWS)), FEW_ROWS))
+    like = next((p for p in model.parameters() if p.dtype.is_floating_point), torch.empty(0))
+    return (made_up(batch) if private else batch).to(like.device, like.dtype)

@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,10 +12,10 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.conv import _ConvNd
 from torch.utils._pytree import tree_leaves
 
-from dasgd_node.data.batches import Batch
+_RECURRENT_OR_ATTENTION = nn.RNNBase | nn.RNNCellBase | nn.MultiheadAttention
 
-_WEIGHTED = nn.Linear | _ConvNd
-_MATRIX_OWNERS = _WEIGHTED | nn.RNNBase | nn.RNNCellBase | nn.MultiheadAttention
+# Runs the model on a trial batch in evaluation mode, so that it learns nothing from the trial.
+Trial = Callable[[], Any]
 
 
 @dataclass(frozen=True)
@@ -45,11 +46,23 @@ def matrix_shape(parameter: Tensor) -> tuple[int, int]:
     return len(parameter), math.prod(parameter.shape[1:])
 
 
-def trace_model(model: nn.Module, batch: Batch) -> ModelTrace:
-    """Run the model once, in evaluation mode so that it learns nothing from the trial."""
-    output, calls, last_result = _run_with_hooks(model, batch)
+def _is_transposed_linear(layer: nn.Module) -> bool:
+    """GPT-2's kind of layer, whose weight is (inputs, outputs)."""
+    return type(layer).__name__ == "Conv1D" and hasattr(layer, "nf")
+
+
+def _is_weighted(layer: nn.Module) -> bool:
+    return isinstance(layer, nn.Linear | _ConvNd) or _is_transposed_linear(layer)
+
+
+def _inputs_a_value(layer: Any) -> int:
+    return matrix_shape(layer.weight)[0 if _is_transposed_linear(layer) else 1]
+
+
+def trace_model(model: nn.Module, trial: Trial) -> ModelTrace:
+    output, calls, last_result = _run_with_hooks(model, trial)
     times = Counter(call.layer for call in calls)
-    weighted = [call for call in calls if isinstance(call.layer, _WEIGHTED)]
+    weighted = [call for call in calls if _is_weighted(call.layer)]
     final = weighted[-1].layer if weighted else None
     ends_linear = isinstance(final, nn.Linear) and isinstance(output, Tensor)
     holders = Counter(id(p) for _, p in model.named_parameters(remove_duplicate=False))
@@ -75,37 +88,40 @@ def trace_model(model: nn.Module, batch: Batch) -> ModelTrace:
             for call in calls
             if isinstance(call.layer, _BatchNorm) and times[call.layer] == 1
         },
-        multiplications=sum(c.shape.numel() * matrix_shape(c.layer.weight)[1] for c in weighted),
+        multiplications=sum(c.shape.numel() * _inputs_a_value(c.layer) for c in weighted),
     )
 
 
-def prefer_channels_last(model: nn.Module, batch: Batch) -> None:
+def prefer_channels_last(model: nn.Module, trial: Trial) -> None:
     """Lay filters out channels-last, unless the model's own code (a `view`) cannot take it."""
     if not any(isinstance(layer, nn.Conv2d) for layer in model.modules()):
         return
     try:
-        batch.through(model.to(memory_format=torch.channels_last).eval())
+        model.to(memory_format=torch.channels_last)
+        trial()
     except RuntimeError:
         model.to(memory_format=torch.contiguous_format)
 
 
-def _run_with_hooks(model: nn.Module, batch: Batch) -> tuple[Any, list[_Call], Tensor]:
+def _run_with_hooks(model: nn.Module, trial: Trial) -> tuple[Any, list[_Call], Tensor]:
     """The output, the layers' runs in order, and the last weighted layer's result."""
     calls: list[_Call] = []
     last_result = torch.empty(0)
 
-    def record(layer: nn.Module, inputs: tuple[Any, ...], result: Tensor) -> None:
+    def record(layer: nn.Module, inputs: tuple[Any, ...], result: Any) -> None:
         nonlocal last_result
+        if not isinstance(result, Tensor):
+            return
         source = getattr(inputs[0], "grad_fn", None) if inputs else None
         calls.append(_Call(layer, result.shape, source, result.grad_fn))
-        if isinstance(layer, _WEIGHTED):
+        if _is_weighted(layer):
             # A copy, since an activation may follow in place.
             last_result = result.detach().clone()
 
-    layers = [layer for layer in model.modules() if isinstance(layer, _WEIGHTED | _BatchNorm)]
+    layers = [m for m in model.modules() if _is_weighted(m) or isinstance(m, _BatchNorm)]
     hooks = [layer.register_forward_hook(record) for layer in layers]
     try:
-        return batch.through(model.eval()), calls, last_result
+        return trial(), calls, last_result
     finally:
         for hook in hooks:
             hook.remove()
@@ -130,7 +146,7 @@ def _hidden_matrices(model: nn.Module, final: Any) -> list[nn.Parameter]:
     hidden = {
         id(parameter): parameter
         for module in model.modules()
-        if isinstance(module, _MATRIX_OWNERS)
+        if _is_weighted(module) or isinstance(module, _RECURRENT_OR_ATTENTION)
         for parameter in module.parameters(recurse=False)
         if parameter.requires_grad and parameter.ndim >= 2 and id(parameter) not in outer
     }

@@ -65,8 +65,16 @@ class Training(Section):
         "auto", description="`auto` lets large float32 models compute in bfloat16."
     )
     l2: float = Field(0, ge=0, description="Adds l2/2 * |x|^2 to the loss.")
-    loss: str | None = Field(None, description="cross_entropy, mse, bce or `module:function`.")
-    metric: str | None = Field(None, description="`module:function`, reported beside the loss.")
+    loss: str | None = Field(
+        None, description="cross_entropy, mse, bce, model or `module:function`."
+    )
+    step: str | None = Field(
+        None, description="`module:function` from (model, batch) to the loss, in place of `loss`."
+    )
+    ignore_index: int | None = Field(None, description="A label that does not count, beside -100.")
+    metric: str | dict[str, str] | None = Field(
+        None, description="`module:function`, or several by name, reported beside the loss."
+    )
     evaluate_every: Count | None = Field(None, description="Iterations between evaluations.")
     pace: Annotated[Literal["auto", "fixed"], AnyCase] | None = Field(
         None, description="`fixed` keeps `auto` from adapting to slow links and devices."
@@ -86,9 +94,25 @@ class Training(Section):
         if ":" in given:
             return given
         name = given.lower().replace("-", "_")
-        if name not in LOSSES:
-            raise ValueError(f"unknown loss '{given}'; {suggestion(name, LOSSES)}")
+        if name not in (known := (*LOSSES, "model")):
+            raise ValueError(f"unknown loss '{given}'; {suggestion(name, known)}")
         return name
+
+    @field_validator("metric", mode="wrap")
+    @classmethod
+    def _metric(cls, given: Any, check: Any) -> Any:
+        try:
+            metric = check(given)
+        except ValueError:
+            raise ValueError("give `module:function`, or names that each have one") from None
+        # Peers compare settings as text.
+        return dict(sorted(metric.items())) if isinstance(metric, dict) else metric
+
+    @property
+    def functions(self) -> list[str]:
+        """Each `module:function` that the section names."""
+        metrics = self.metric.values() if isinstance(self.metric, dict) else [self.metric]
+        return [name for name in (self.loss, self.step, *metrics) if name and ":" in name]
 
 
 class Network(Section):

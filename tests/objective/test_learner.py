@@ -69,6 +69,7 @@ def test_frozen_tied_and_unused_parameters_work_and_only_trained_ones_travel(tmp
     saved = train(tmp_path, Odd, iterations=40)
     torch.manual_seed(0)
     initial = Odd().state_dict()
+    saved["second.weight"] = saved["first.weight"]
     Odd().load_state_dict(saved)
     for name in initial:
         kept = name.startswith(("backbone", "unused"))

@@ -50,7 +50,7 @@ class Site:
             target_mean=list(mean),
             target_scale=scale,
         )
-        samples, scores = Samples(local, 8, False, 0), measures(loss, metric, None)
+        samples, scores = Samples(local, 8, np.zeros(ROWS, bool), 0), measures(loss, metric, None)
         cpu = torch.device("cpu")
         self.learner = Learner(model, samples, scores, spec, Training(l2=0.1), cpu, PRIVATE, 0)
         self.learner.weight = 3.0
@@ -414,7 +414,7 @@ def test_a_model_whose_batchnorm_was_replaced_loads_and_predicts(tmp_path, name)
     site = Site(trained := build(), TensorDataset(inputs, labels))
     saved = site.learner.state_dict(site.x - 0.1 * site.sum(SINGLES[:2])[0])
     save_file(saved, tmp_path / "model.safetensors")
-    facts = {"factory": None, "regression": False, "classes": None, "inputs": None}
+    facts = {"format": 1, "factory": None, "regression": False, "classes": None, "inputs": None}
     card = Card(name=name, shape=[3, 8, 8], outputs=3, loss="cross_entropy", **facts)
     (tmp_path / CARD).write_text(card.model_dump_json())
     like, expected = build() if name == "given" else None, trained.eval()(inputs)

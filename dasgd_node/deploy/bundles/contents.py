@@ -85,9 +85,9 @@ class Contents:
 
     def _modules(self, peer: Peer, packed: Packed) -> set[Path]:
         topology, training = self._topology, self._topology.training
-        named = topology.model.factory, topology.data_of(peer).factory, training.loss
+        named = topology.model.factory, topology.data_of(peer).factory, *training.functions
         files: set[Path] = set()
-        for module in {_module_of(r) for r in (*named, training.metric) if r and ":" in r}:
+        for module in {_module_of(r) for r in named if r and ":" in r}:
             files |= (found := _local_modules([module], topology.folder))
             if not found:
                 packed.notes.append(

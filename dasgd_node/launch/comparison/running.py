@@ -140,7 +140,7 @@ def _try_loading(cases: Sequence[Variant], leaving: threading.Event) -> None:
         topology, training = case.topology, case.topology.training
         for peer in topology.peers:
             own = topology.data_of(peer), peer.device
-            needs = repr((topology.model, training.loss, training.metric, *own))
+            needs = repr((topology.model, training.functions, *own))
             if not (needs in tried or case is cases[0] or leaving.is_set()):
                 try:
                     _load(topology, peer.id)
