@@ -1,6 +1,5 @@
 """A finished run's model, applied to new samples."""
 
-import copy
 from collections.abc import Iterator
 from contextlib import nullcontext
 from dataclasses import replace
@@ -21,6 +20,7 @@ from dasgd_node.models.blueprint import Blueprint, read_weights
 from dasgd_node.models.devices import pick_device
 from dasgd_node.models.normalisation import match_saved_norms
 from dasgd_node.models.pretrained import rebuilt
+from dasgd_node.models.weights import copied, for_loading
 from dasgd_node.topology.data import Decimal
 from dasgd_node.topology.model import GIVEN, Model
 
@@ -59,7 +59,7 @@ class Predictor:
             self.model = rebuilt(self.files, card).eval()
         else:
             with nullcontext() if factory else borrowing(code):
-                blueprint = Blueprint(spec, code, copy.deepcopy(like))
+                blueprint = Blueprint(spec, code, None if like is None else copied(like))
                 self.model = blueprint.build(0, card.shape, card.outputs).cpu().eval()
         saved = read_weights(weights)
         self._dtype = torch.float32
@@ -67,7 +67,7 @@ class Predictor:
             self.model, self._dtype = self.model.double(), torch.float64
         with blaming(f"{weights} does not fit the model"):
             match_saved_norms(self.model, saved)
-            self.model.load_state_dict(saved)
+            self.model.load_state_dict(for_loading(self.model, saved))
 
     def read(self, given: Any, decimal: Decimal | None) -> "NewInputs":
         """New samples, encoded as the run's own were. Only this needs Arrow."""
