@@ -138,7 +138,9 @@ def _fresh_layers(model: Any, report: Mapping[str, Any], name: str) -> list[str]
         if layer.startswith(f"{model.base_model_prefix}.") and ".pooler" not in layer:
             raise InputError(f"the weights of {name} do not fit its {CONFIG}, first at '{layer}'")
     if layers:
-        log.info("%s has no weights for %s, which start afresh", name, " and ".join(layers))
+        log.info(
+            "%s has no weights for these layers, which start afresh: %s", name, ", ".join(layers)
+        )
     return layers
 
 
@@ -187,7 +189,7 @@ def _export_timm(model: nn.Module, card: Card, folder: Path) -> None:
         reading["mean"] = [value / white for value in inputs["mean"]]
         reading["std"] = [value / white for value in inputs["deviation"]]
     save_for_hf(
-        model.to(memory_format=torch.contiguous_format),  # type: ignore[call-overload]
+        model.to(memory_format=torch.contiguous_format),
         str(folder),
         model_config={"label_names": card.classes},
         safe_serialization=True,

@@ -217,7 +217,11 @@ class Task:
         model = self._model
         if model is None:
             seed = self._topology.training.seed
-            model = self._sized = self._blueprint.build(seed, spec.shape, spec.outputs)
+            model = self._blueprint.build(seed, spec.shape, spec.outputs, spec.preprocessing)
+            self._sized = model
+            if self._topology.model.from_hub and spec.loss == "mse" and not self._step:
+                # Its own loss is the same, but would leave the targets unscaled.
+                return LossChoice(loss="mse")
         batch = _few_rows(model, data, spec.private)
         if self._loss not in (None, "model"):
             if batch.target is None:

@@ -198,7 +198,12 @@ class Topology(Section):
                     "model: text needs a Hugging Face model, which brings its tokenizer, such as "
                     "sentence-transformers/all-MiniLM-L6-v2"
                 )
-            if self.model.from_hub and data.name in ROW_KINDS and (data.categorical or data.ignore):
+            if not (self.model.from_hub and data.name in ROW_KINDS):
+                continue
+            loss = self.training.loss
+            if loss == "bce" or (loss in ("cross_entropy", "mse") and not data.target):
+                raise ValueError(f"training.loss: {loss} does not suit this text model; drop it")
+            if data.categorical or data.ignore:
                 raise ValueError(
                     f"data: {self.model.name} reads only the column under `text`; "
                     "drop `categorical` and `ignore`"

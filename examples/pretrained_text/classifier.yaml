@@ -4,6 +4,6 @@ peers:
   - {id: south, data: {path: data/south.csv}}
   - {id: west, data: {path: data/west.jsonl}}
 graph: ring
-model: sentence-transformers/all-MiniLM-L6-v2
+model: {name: sentence-transformers/all-MiniLM-L6-v2, lora: 8}  # without `lora`, all of it trains
 data: {name: text, text: message, target: team, test: data/test.csv}
 training: {epochs: 3}

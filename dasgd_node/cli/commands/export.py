@@ -43,5 +43,8 @@ def run(arguments: Namespace) -> None:
         with tempfile.TemporaryDirectory(prefix=".export-", dir=out.parent) as scratch:
             (draft := Path(scratch, "model")).mkdir()
             call = export(predictor.model, predictor.files, card, draft, arguments.merge)
+            # safetensors writes private files, whatever the umask.
+            for file in draft.glob("*.safetensors"):
+                file.chmod(draft.stat().st_mode & 0o666)
             draft.rename(out)
     print(f"Wrote {out}. Load it with {call.format(out)}")
