@@ -1,6 +1,7 @@
 """Training from a script or a notebook. Nothing here starts the caller's program again."""
 
 import json
+import logging
 import tempfile
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -24,6 +25,7 @@ from dasgd_node.api.isolation import isolated_from_caller
 from dasgd_node.errors import InputError
 from dasgd_node.node.folder import SUMMARY
 from dasgd_node.objective.task import Given
+from dasgd_node.report.wording import ending, score, shortfall
 
 Callback = Callable[[dict[str, Any]], Any]
 
@@ -119,6 +121,11 @@ def _result(
     peer: Path, summarised: Path, model: ModelLike | None, on_finish: Callback | None
 ) -> nn.Module:
     trained = load_model(peer, model=model if isinstance(model, nn.Module) else None)
+    summary = json.loads((summarised / SUMMARY).read_bytes())
+    verdict = summary.get("verdict")
+    if warning := shortfall(verdict, summary.get("compared_with"), "epsilon" in summary):
+        ended = ": ".join(filter(None, [ending(summary["stop_reason"], verdict), score(summary)]))
+        logging.getLogger("dasgd").warning("The run %s. %s", ended, warning)
     if on_finish:
-        on_finish(json.loads((summarised / SUMMARY).read_bytes()))
+        on_finish(summary)
     return trained

@@ -14,7 +14,7 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from dasgd_node.report.wording import ENDINGS, printable, privacy_spent, score, size
+from dasgd_node.report.wording import ending, printable, privacy_spent, score, shortfall, size
 from dasgd_node.transport import node_pb2 as pb
 
 LINE_SECONDS = 5.0
@@ -91,12 +91,15 @@ def showing_progress() -> Iterator[Callable[[Sequence[pb.StatusReply]], None]]:
 
 
 def print_outcome(summary: Mapping[str, Any], model: Path) -> None:
-    """The last lines of a run that succeeded."""
-    ending = (
-        f"The run {ENDINGS[summary['stop_reason']]} after {summary['iterations']} iterations "
-        f"({summary['epochs']:g} epochs) and {summary['seconds']:.1f} s"
+    """The last lines of a run that saved its model."""
+    verdict = summary.get("verdict")
+    ended = (
+        f"The run {ending(summary['stop_reason'], verdict)} after {summary['iterations']} "
+        f"iterations ({summary['epochs']:g} epochs) and {summary['seconds']:.1f} s"
     )
-    print(": ".join(filter(None, [ending, score(summary)])) + ".")
+    print(": ".join(filter(None, [ended, score(summary)])) + ".")
+    if warning := shortfall(verdict, summary.get("compared_with"), "epsilon" in summary):
+        print(warning)
     if "epsilon" in summary:
         print(privacy_spent(summary["epsilon"], summary["delta"], summary.get("tally")))
         network = "The network's score is a noisy estimate"

@@ -11,6 +11,8 @@ from dasgd_node.topology.schema import Topology
 
 _SAME_EVERYWHERE = (
     "stop_reason",
+    "verdict",
+    "compared_with",
     "iterations",
     "epochs",
     "batch_size",

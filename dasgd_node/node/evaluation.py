@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Annotated, Any
 
 import torch
@@ -12,6 +12,7 @@ from torch import Tensor
 from dasgd_node.node.record import Record
 from dasgd_node.node.replica import Replica
 from dasgd_node.node.state import Scores, State
+from dasgd_node.objective.guessing import Guess, TargetCounter, TargetCounts
 from dasgd_node.optim.sharding import statistics_piece
 from dasgd_node.optim.vectors import sketch
 from dasgd_node.privacy.gate import Fact, Gate
@@ -27,6 +28,8 @@ HALVED, HALVED_FROM = 3, 128
 INTERIM_TEST_SAMPLES = 2000
 # The untrained model needs only a rough score, and the first step waits for it.
 FIRST_TEST_SAMPLES = 250
+# A loss that has fallen by this share of that rough one is lower on any samples.
+PLAINLY_LOWER = 0.5
 # A sketch of x this wide gives its distance from the members' mean to within about a fifth.
 SKETCH_WIDTH = 17
 
@@ -58,6 +61,8 @@ class Evaluation:
     # What is this peer's alone.
     own: Scores
     broken: list[str]
+    # With the final scores: what guessing would score, if that is known.
+    guess: Guess | None = None
 
 
 class Evaluator:
@@ -125,18 +130,31 @@ class Evaluator:
             lambda: self._replica.buffer_record().pack(),
             lambda data: self._replica.restore_buffers(Record.unpack(data)),
         )
-        return self._pooled(state, loss if finite else None, *self._scored_in_full(x), None)
+        counter = TargetCounter(spec := state.ledger.spec)
+        result = self._pooled(
+            state, loss if finite else None, *self._scored_in_full(x, counter), None
+        )
+        counts = gate.pool(Fact.SCORES, counter.counts, TargetCounts, TargetCounts.merged)
+        return replace(result, guess=counts.guess(spec))
+
+    def as_at_start(self, state: State[Any], x: Tensor, final: Scores) -> Scores:
+        """The `final` scores, or where the samples matter, x's on those of the first scores."""
+        first, learner = (state.ledger.first_scores or {}).get("test_loss"), self._learner
+        if first is None or final.get("test_loss", 0) < first - PLAINLY_LOWER * abs(first):
+            return final
+        tested = learner.evaluate(x, learner.samples.test(FIRST_TEST_SAMPLES))
+        return self._pooled(state, final.get("train_loss"), (0, {}), tested, None).scores
 
     def local_scores(self, x: Tensor) -> Scores:
         """What `final` finds at this peer. It makes no exchange."""
-        return local(self._scored_in_full(x)[1])
+        return local(self._scored_in_full(x, TargetCounter(self._learner.spec))[1])
 
-    def _scored_in_full(self, x: Tensor) -> tuple[Evaluated, Evaluated]:
+    def _scored_in_full(self, x: Tensor, counter: TargetCounter) -> tuple[Evaluated, Evaluated]:
         learner = self._learner
-        held = learner.evaluate(x, learner.samples.held_out(), final=True)
+        tested = learner.evaluate(x, counter.passing(learner.samples.test()), final=True)
         if not learner.samples.has_test:
-            return held, held
-        return held, learner.evaluate(x, learner.samples.test(), final=True)
+            return tested, tested
+        return learner.evaluate(x, learner.samples.held_out(), final=True), tested
 
     def _pool_statistics(self) -> bool:
         """Make BatchNorm's statistics the network's. False if this peer's own had overflowed."""

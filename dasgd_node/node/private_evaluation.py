@@ -1,6 +1,7 @@
 """Scores under differential privacy: exact ones stay at their site, and the last get noise."""
 
 import math
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ from dasgd_node.data.spec import DataSpec
 from dasgd_node.node.evaluation import INTERIM_TEST_SAMPLES, Evaluation, Evaluator, local
 from dasgd_node.node.replica import Replica
 from dasgd_node.node.state import State
+from dasgd_node.objective.guessing import LUCKY_ERRORS, Guess
 from dasgd_node.privacy.private_gate import PrivateGate
 
 # A person's loss counts up to this: for classes, and in a regression target's variances.
@@ -57,7 +59,35 @@ class PrivateEvaluator(Evaluator):
             )
             if part + rest
         }
-        return Evaluation(scores, own, [])
+        people = sums.sum() / sum(math.sqrt(SHARES[name] / total) for name in ranges)
+        return Evaluation(scores, own, [], _guess(state.ledger.spec, max(float(people), 1.0)))
+
+
+def _guess(spec: DataSpec, people: float) -> Guess | None:
+    """From what has been released: the number of classes, or the targets' noisy spread."""
+    classes = len(spec.preprocessing.get("classes") or ()) or spec.outputs or 0
+    if spec.loss == "mse":
+        guess = Guess.of_quantity(spec.target_scale * spec.target_scale, people)
+    elif (classes := 2 if spec.loss == "bce" else classes) > 1:
+        guess = Guess.of_classes(min(math.log(classes), MOST_CLASS_LOSS), 1 / classes, people)
+    else:
+        return None
+    assert spec.allocation is not None
+    ranges = _ranges(spec)
+    total = sum(SHARES[name] for name in ranges)
+
+    def widened(margin: float, name: str, value: float) -> float:
+        """By the noise in part / (part + rest), where each of the two has a draw of its own."""
+        noise = sigma * math.sqrt(total / SHARES[name]) / people
+        return math.hypot(margin, LUCKY_ERRORS * noise * math.hypot(value, ranges[name] - value))
+
+    sigma = spec.allocation.scores_sigma
+    guess = replace(guess, loss_margin=widened(guess.loss_margin, "loss", guess.loss))
+    if guess.accuracy is None:
+        return guess
+    return replace(
+        guess, accuracy_margin=widened(guess.accuracy_margin, "accuracy", guess.accuracy)
+    )
 
 
 def _ranges(spec: DataSpec) -> dict[str, float]:

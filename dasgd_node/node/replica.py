@@ -58,6 +58,9 @@ class Replica:
                 spec.epoch,
                 learner.precision,
                 plan.stepsize if plan else None,
+                plan.steps if plan else 0,
+                [parameter.shape for parameter in learner.flat.parameters],
+                learner.flat.frozen.values(),
             )
         )
         iterations, epochs = self.training.iterations, self.training.epochs
@@ -66,7 +69,8 @@ class Replica:
         self.stopping = Stopping(settings.tau, topology.settles, full_batch, budget, spec.epoch)
         x = learner.flat.read()
         recovery = Recovery(x if method.backs_off else None, method.max_stepsize)
-        iterate = Iterate(x, x, recovery.capped(method.initial_stepsize), method.initial(x))
+        memory = method.initial(x)
+        iterate = Iterate(x, x, recovery.capped(method.first_stepsize(memory)), memory)
         self.state: State[Any] = State(Ledger(spec), Progress(), Pace(), recovery, iterate, Halt())
 
     def gradient(self, x: Tensor, iteration: int) -> tuple[Tensor, float | None, Tensor]:

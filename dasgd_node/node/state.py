@@ -9,6 +9,7 @@ from pydantic import BaseModel, ConfigDict, TypeAdapter
 from torch import Tensor
 
 from dasgd_node.data.spec import DataSpec
+from dasgd_node.node.verdict import Verdict
 from dasgd_node.optim.method import Iterate, Memory, own
 from dasgd_node.optim.pace import Pace
 from dasgd_node.optim.recovery import Recovery
@@ -35,6 +36,9 @@ class Ledger:
     took_part_before: dict[str, int] = field(default_factory=dict)
     scores: Scores = field(default_factory=dict)
     finished: bool = False
+    # The starting model's scores, and how the finished one compares.
+    first_scores: Scores | None = None
+    verdict: Verdict | None = None
 
     def took_part(self, iteration: int) -> dict[str, int]:
         """For each peer, the iterations in which its data counted."""

@@ -81,4 +81,6 @@ def summarise(
         return summary | {"error": str(error)}
     tested = {name: score for name, score in ledger.scores.items() if name.startswith("test_")}
     trained = {"train_loss": ledger.scores.get("train_loss")}
-    return summary | trained | tested | (state.local_scores or {})
+    verdict = ledger.verdict
+    judged = {"verdict": verdict and verdict.outcome, "compared_with": verdict and verdict.bar}
+    return summary | trained | tested | judged | (state.local_scores or {})

@@ -10,6 +10,8 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
+from pydantic import FiniteFloat
+
 from dasgd_node.collectives.trees import decide
 from dasgd_node.collectives.votes import Ballot, Vote
 from dasgd_node.errors import DivergedError
@@ -20,8 +22,11 @@ from dasgd_node.node.private_evaluation import PrivateEvaluator
 from dasgd_node.node.replica import Replica
 from dasgd_node.node.state import Scores
 from dasgd_node.node.state import State as StateOf
+from dasgd_node.node.verdict import Verdict, judge
+from dasgd_node.objective.features import last_layer_input
 from dasgd_node.optim.method import Iterate, Iteration
 from dasgd_node.optim.pace import Pace
+from dasgd_node.optim.pretrained import LEAST_STEPSIZE
 from dasgd_node.optim.stopping import Halt
 from dasgd_node.optim.vectors import is_sound
 from dasgd_node.privacy.gate import Fact, Gate
@@ -106,6 +111,8 @@ class Trainer:
         if is_first:
             state, scores = self._evaluated(state, loss)
             self._report(state, loss, scores)
+            first = state.ledger.scores or None
+            state = replace(state, ledger=replace(state.ledger, first_scores=first))
         return state
 
     def _iterate(self, state: State) -> State:
@@ -148,9 +155,12 @@ class Trainer:
                 f"training diverged: the loss ended at {result.scores['train_loss']:.3g}, "
                 f"against {state.recovery.first_losses['train_loss']:.3g} at the start"
             )
+        start, end = state.ledger.first_scores, self._evaluator.as_at_start(state, x, result.scores)
+        judged = partial(judge, result.scores, result.guess, start or {}, end)
+        verdict = decide(self._group, "verdict", judged, Verdict | None)
         return replace(
             state,
-            ledger=replace(state.ledger, scores=result.scores, finished=True),
+            ledger=replace(state.ledger, scores=result.scores, verdict=verdict, finished=True),
             recovery=replace(state.recovery, anchor=None),
             iterate=Iterate(x, x, state.iterate.stepsize, None),
             local_scores={n: score for n, score in result.own.items() if n.startswith("local_")},
@@ -160,7 +170,8 @@ class Trainer:
         if not self._stopping.watches_held_out(state.progress):
             self._learner.samples.release()
         number, objective = state.progress.iteration, self._pacer.timed_gradient
-        return Iteration(number, objective, self._gate, self._plan, state.pace, adapts)
+        watch = partial(last_layer_input, self._learner.model.module)
+        return Iteration(number, objective, self._gate, self._plan, state.pace, adapts, watch)
 
     def _begun(self, state: State) -> tuple[State, float | None]:
         """Line 1, and its loss."""
@@ -219,9 +230,8 @@ class Trainer:
         if halt.at is not None and state.progress.settle_from is None:
             halt = replace(halt, at=None, reason=None)
             if iterate.stepsize < settings.tau:
-                iterate = replace(
-                    iterate, stepsize=max(iterate.stepsize, settings.initial_stepsize)
-                )
+                first = state.recovery.capped(self._method.first_stepsize(iterate.memory))
+                iterate = replace(iterate, stepsize=max(iterate.stepsize, first))
         return replace(
             state, halt=halt, iterate=iterate, progress=replace(state.progress, over=False)
         )
@@ -248,12 +258,18 @@ class Trainer:
 
     def _backed_off(self, state: State, cause: str) -> State:
         """Return to the last good point, under a lower ceiling."""
-        progress, initial = state.progress, self._method.settings.initial_stepsize
+        progress, initial = state.progress, self._method.first_stepsize(state.iterate.memory)
         can_step, settling = (
             self._stopping.has_steps_left(progress),
             progress.settle_from is not None,
         )
-        recovery = state.recovery.backed_off(max(state.iterate.stepsize, initial), can_step)
+        failed, stepsize = state.recovery, max(state.iterate.stepsize, initial)
+        if self._method.is_careful(state.iterate.memory):
+            # A quarter of the ceiling may be far above the stepsize that failed. During local
+            # steps each member has its own.
+            stepsize = self._gate.pool(Fact.SCORES, state.iterate.stepsize, FiniteFloat, max)
+            failed = replace(failed, ceiling=failed.capped(max(stepsize, LEAST_STEPSIZE)))
+        recovery = failed.backed_off(stepsize, can_step)
         if recovery is None or recovery.anchor is None or recovery.ceiling is None:
             raise DivergedError(
                 f"training diverged at iteration {progress.iteration}: {cause}. "

@@ -1,5 +1,8 @@
 """`auto`: every member takes the same step, which the shards' owners make from the exact sum."""
 
+import itertools
+import math
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -7,9 +10,9 @@ import torch
 from torch import Tensor
 
 from dasgd_node.collectives.sum import Bounds, Piece
-from dasgd_node.optim import direction
+from dasgd_node.optim import direction, pretrained
 from dasgd_node.optim.direction import Moments
-from dasgd_node.optim.method import Iterate, Iteration, Method, Problem, own
+from dasgd_node.optim.method import Iterate, Iteration, Method, Problem, Watch, own
 from dasgd_node.optim.paper import next_stepsize
 from dasgd_node.optim.sharding import Shard, model_pieces, statistics_piece
 from dasgd_node.optim.vectors import norm, portable_norm, sketch
@@ -47,20 +50,34 @@ class AutoMemory:
     bounds: Bounds = field(default_factory=dict)
     # Of the shards that this peer owns. A shard that changes owner starts from empty ones.
     moments: tuple[Moments, ...] = own(())
+    # Whether the model began pretrained, so that its drift limits the stepsize.
+    careful: bool = False
 
 
 class Auto(Method[AutoMemory]):
     """With minibatches. `y1` holds the direction."""
 
     weighs_samples = synchronous = backs_off = paced = True
-    max_stepsize: float = CEILING
+    max_stepsize: float
+
+    def __init__(self, problem: Problem) -> None:
+        super().__init__(problem)
+        self.max_stepsize = self.settings.max_stepsize or CEILING
 
     def initial(self, x: Tensor) -> AutoMemory:
-        stacks = (s.of(x).view(-1, *s.shape) for s in self.problem.shards if s.shape)
-        return AutoMemory(x if any(direction.looks_trained(s).any() for s in stacks) else None)
+        stacks = [s.of(x).view(-1, *s.shape) for s in self.problem.shards if s.shape]
+        if any(direction.looks_trained(stack).any() for stack in stacks):
+            return AutoMemory(x, careful=True)
+        # Adapters are fresh themselves, and can still undo the frozen model around them.
+        return AutoMemory(
+            None, careful=bool(stacks) and pretrained.any_trained(self.problem.frozen)
+        )
+
+    def is_careful(self, memory: AutoMemory) -> bool:
+        return memory.careful
 
     def restarted(self, memory: AutoMemory, x: Tensor) -> AutoMemory:
-        return AutoMemory(memory.origin)
+        return AutoMemory(memory.origin, careful=memory.careful)
 
     def begin(self, state: Iterate[AutoMemory], it: Iteration) -> Iterate[AutoMemory]:
         return self._directed(state, it, it.gradient(state.x), probe=None)
@@ -71,12 +88,21 @@ class Auto(Method[AutoMemory]):
         if not (it.adapts and due):
             return self._directed(moved, it, it.gradient(moved.x), probe=None)
         width = min(max(len(state.x) // 16, SKETCH_WIDTHS[0]), SKETCH_WIDTHS[1]) | 1
-        y2 = sketch(it.gradient(state.x), width)
-        g = it.gradient(moved.x)
-        return self._directed(moved, it, g, probe=torch.cat([sketch(g, width) - y2, y2]))
+        watch: Watch = it.watch if state.memory.careful else lambda: nullcontext([])
+        with watch() as before:
+            y2 = sketch(it.gradient(state.x), width)
+        with watch() as after:
+            g = it.gradient(moved.x)
+        drift = pretrained.drift_squares(before, after) if state.memory.careful else None
+        return self._directed(moved, it, g, torch.cat([sketch(g, width) - y2, y2]), drift)
 
     def _directed(
-        self, state: Iterate[AutoMemory], it: Iteration, g: Tensor, probe: Tensor | None
+        self,
+        state: Iterate[AutoMemory],
+        it: Iteration,
+        g: Tensor,
+        probe: Tensor | None,
+        drift: Tensor | None = None,
     ) -> Iterate[AutoMemory]:
         """The state with the direction for the members' gradients at x, which takes g's place."""
         memory, moments = state.memory, []
@@ -94,14 +120,15 @@ class Auto(Method[AutoMemory]):
         if probe is not None:
             halves, bits = [len(probe) // 2] * 2, 8 * g.element_size()
             beside.append(Piece("y2", statistics.owner, probe, halves, lengths, _lengths, bits))
+        if drift is not None:
+            beside.append(Piece("drift", statistics.owner, drift, [1, 1], drift, bits_up=64))
         bounds = self._exchange(state, it, [*beside, *pieces])
         it.pooled, (change, before) = statistics.result, lengths.tolist()
-        return Iterate(
-            state.x,
-            g,
-            _adapted(state.stepsize, change, before, self),
-            AutoMemory(memory.origin, memory.age + 1, bounds, tuple(moments)),
-        )
+        stepsize = _adapted(state.stepsize, change, before, self)
+        if drift is not None:
+            stepsize = min(stepsize, pretrained.stepsize_limit(state.stepsize, *drift.tolist()))
+        aged = replace(memory, age=memory.age + 1, bounds=bounds, moments=tuple(moments))
+        return Iterate(state.x, g, stepsize, aged)
 
     def _exchange(self, state: Iterate[AutoMemory], it: Iteration, pieces: list[Piece]) -> Bounds:
         return it.gate.mean(Fact.GRADIENTS, pieces, state.memory.bounds)
@@ -129,7 +156,10 @@ class PrivateAuto(Auto):
 
     def __init__(self, problem: Problem) -> None:
         super().__init__(replace(problem, shards=[replace(s, shape=None) for s in problem.shards]))
-        self.max_stepsize = self.initial_stepsize
+        self.max_stepsize = min(self.initial_stepsize, self.settings.max_stepsize or math.inf)
+        self._hidden = sum(len(shard.sizes) for shard in problem.shards if shard.shape)
+        # The origin for which the brakes were last worked out, and those by each shard's start.
+        self._braked: tuple[Tensor | None, dict[int, list[float]]] = None, {}
 
     def initial(self, x: Tensor) -> AutoMemory:
         return AutoMemory(origin=x)
@@ -155,7 +185,22 @@ class PrivateAuto(Auto):
         assert origin is not None
         step = direction.scale_by_rms(u, moments, state.memory.age + 1)
         step = direction.scale_by_tensor_size(step, shard.of(origin), shard.sizes, PRIVATE_RMS)
-        return direction.add_decay(step, u, shard.of(state.x), direction.OTHER_DECAY)
+        step = direction.add_decay(step, u, shard.of(state.x), direction.OTHER_DECAY)
+        return direction.scale_tensors(step, shard.sizes, self._brakes(origin)[shard.start])
+
+    def _brakes(self, origin: Tensor) -> dict[int, list[float]]:
+        """For each tensor, the factor of at most 1 that keeps its random walk within its reach."""
+        if self._braked[0] is not origin:
+            shards, shapes = self.problem.shards, [s for s in self.problem.shapes if s.numel()]
+            sizes = [shape.numel() for shape in shapes]
+            tensors = list(map(Tensor.view, origin.split(sizes), shapes))
+            walk = self.max_stepsize * math.sqrt(self.problem.planned_steps)
+            reaches = pretrained.private_reaches(tensors, self._hidden)
+            pairs = zip(reaches, direction.size_factors(origin, sizes, PRIVATE_RMS), strict=True)
+            brakes = (min(reach / (walk * factor), 1.0) for reach, factor in pairs)
+            by_shard = {s.start: list(itertools.islice(brakes, len(s.sizes))) for s in shards}
+            self._braked = origin, by_shard
+        return self._braked[1]
 
 
 @dataclass(frozen=True)

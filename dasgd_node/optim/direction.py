@@ -126,11 +126,18 @@ def scale_by_rms(u: Tensor, moments: Moments, run_age: int) -> Tensor:
 
 def scale_by_tensor_size(step: Tensor, x: Tensor, sizes: Sequence[int], usual: float) -> Tensor:
     """Tensors whose root mean square in `x` is above `usual` take longer steps."""
+    return scale_tensors(step, sizes, size_factors(x, sizes, usual))
+
+
+def size_factors(x: Tensor, sizes: Sequence[int], usual: float) -> list[float]:
     norms = torch.stack(torch._foreach_norm(x.split_with_sizes(sizes))).tolist()
-    factors = [
+    return [
         min(max(norm / math.sqrt(size) / usual, 1.0), MAX_STEP_FACTOR)
         for norm, size in zip(norms, sizes, strict=True)
     ]
+
+
+def scale_tensors(step: Tensor, sizes: Sequence[int], factors: Sequence[float]) -> Tensor:
     torch._foreach_mul_(step.split_with_sizes(sizes), factors)
     return step
 

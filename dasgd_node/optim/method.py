@@ -2,7 +2,8 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 from importlib import import_module
 from typing import Any, Generic, Literal, TypeVar, get_type_hints
@@ -11,6 +12,7 @@ import torch
 from torch import Tensor
 
 from dasgd_node.optim.pace import Pace
+from dasgd_node.optim.pretrained import FIRST_SHARE
 from dasgd_node.optim.sharding import Shard, model_pieces
 from dasgd_node.optim.vectors import is_sound, norm
 from dasgd_node.privacy.gate import Fact, Gate
@@ -20,6 +22,8 @@ from dasgd_node.topology.settings import Algorithm
 Memory = TypeVar("Memory")
 # This peer's gradient at x on an iteration's batch, its loss if any, and BatchNorm's moments.
 Objective = Callable[[Tensor, int], tuple[Tensor, float | None, Tensor]]
+# Around a gradient, it fills a list with the last layer's input, if it can see that.
+Watch = Callable[[], AbstractContextManager[list[Tensor]]]
 
 
 def own(default: Any = None) -> Any:
@@ -51,8 +55,12 @@ class Problem:
     epoch: float
     # What this peer's gradients are computed in.
     precision: torch.dtype
-    # Under differential privacy, the stepsize that the run's plan sets.
+    # Under differential privacy, the stepsize and the steps that the run's plan sets.
     planned_stepsize: float | None = None
+    planned_steps: int = 0
+    # The shapes of the tensors in x, and the weights that are not trained.
+    shapes: Sequence[torch.Size] = ()
+    frozen: Iterable[Tensor] = ()
 
 
 @dataclass
@@ -66,6 +74,7 @@ class Iteration:
     pace: Pace = field(default_factory=Pace)
     # False while the node holds the stepsize, which makes it useless to work out another.
     adapts: bool = True
+    watch: Watch = lambda: nullcontext([])
 
     # Of the latest gradient. The loss is None if it was not finite.
     loss: float | None = None
@@ -108,11 +117,11 @@ class Method(ABC, Generic[Memory]):
     backs_off = False
     # Whether it can do with rounded vectors, local steps and smaller batches at slow devices.
     paced = False
-    max_stepsize: float | None = None
 
     def __init__(self, problem: Problem) -> None:
         self.problem, self.settings = problem, problem.settings
         self.initial_stepsize = problem.planned_stepsize or self.settings.initial_stepsize
+        self.max_stepsize = self.settings.max_stepsize
 
     @property
     def memory_type(self) -> Any:
@@ -121,6 +130,14 @@ class Method(ABC, Generic[Memory]):
     @abstractmethod
     def initial(self, x: Tensor) -> Memory:
         """The memory of a run that starts at x."""
+
+    def is_careful(self, memory: Memory) -> bool:
+        """Whether it is fine-tuning a pretrained model, at stepsizes far under its ceiling."""
+        return False
+
+    def first_stepsize(self, memory: Memory) -> float:
+        """At the start, and after backing off."""
+        return self.initial_stepsize * (FIRST_SHARE if self.is_careful(memory) else 1)
 
     def begin(self, state: Iterate[Memory], it: Iteration) -> Iterate[Memory]:
         """Get ready to iterate. It runs again whenever the members change."""

@@ -35,6 +35,9 @@ class _Wrapper(Method[Outer]):
     def memory_type(self) -> Any:
         return super().memory_type.__origin__[self.inner.memory_type]
 
+    def is_careful(self, memory: Any) -> bool:
+        return self.inner.is_careful(memory.inner)
+
 
 def _unwrapped(state: Iterate[Any]) -> Iterate[Any]:
     return replace(state, memory=state.memory.inner)
@@ -113,7 +116,7 @@ class LocalSteps(_Wrapper[LocalMemory[Any]]):
             seen[:] = [it.gradient(x)]
             return seen[0] + (0 if correction is None else correction), 0, x[:0]
 
-        return Iteration(it.number, corrected, self._alone, adapts=it.adapts)
+        return Iteration(it.number, corrected, self._alone, adapts=it.adapts, watch=it.watch)
 
     def _averaged(self, state: Iterate[Any], it: Iteration) -> Iterate[Any]:
         """The state with the members' mean x and stepsize. Only moves travel, which round well."""

@@ -26,11 +26,11 @@ class Fact(Enum):
     COLUMNS = "the name and kind of each column"
     CATEGORIES = "the common categories of each column, and whether it has gaps"
     MOMENTS = "means and variances of inputs and targets"
-    GRADIENTS = "gradients, or what local steps made of them, with BatchNorm's moments"
+    GRADIENTS = "gradients, or what local steps made of them, with BatchNorm's moments and drift"
     X = "this peer's weights"
     Y = "this peer's gradient, or its trackers y1 and y2"
     BUFFERS = "BatchNorm's running statistics, and the model's other buffers"
-    SCORES = "mean losses and scores, and whether a gradient was not finite"
+    SCORES = "mean losses and scores, test targets' counts or moments, and whether a step failed"
     TIMINGS = "how long this device's gradients and links take"
     STATE = "the run's state, for a peer that is behind"
 

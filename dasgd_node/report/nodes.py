@@ -61,6 +61,8 @@ class Summary(BaseModel):
     took_part: dict[str, Any] = {}
     missing: list[str] = []
     error: str | None = None
+    verdict: str | None = None
+    compared_with: dict[str, float] | None = None
     epsilon: Amount | None = None
     delta: Amount | None = None
     tally: Tally | None = None

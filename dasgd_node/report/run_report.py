@@ -11,7 +11,16 @@ from dasgd_node.report.nodes import NodeRecord
 from dasgd_node.report.page import Page, Table, Tone
 from dasgd_node.report.runs import Run
 from dasgd_node.report.style import name_of
-from dasgd_node.report.wording import ENDINGS, SCORES, amount, counted, listed, privacy_spent, score
+from dasgd_node.report.wording import (
+    SCORES,
+    amount,
+    counted,
+    ending,
+    listed,
+    privacy_spent,
+    score,
+    shortfall,
+)
 
 MAX_EVENTS = 500
 _FAILURES: dict[str, tuple[str, Tone]] = {
@@ -30,14 +39,16 @@ def run_report(run: Run) -> Page:
         timeline(run, happened),
         graph_chart(run),
     ]
-    tone: Tone = "good"
-    if run.finished:
-        ending = ENDINGS.get(run.state, "finished")
-        headline = ": ".join(filter(None, [f"The run {ending}", score(run.scores)]))
+    tone: Tone
+    warning = ""
+    if run.finished and (summary := run.furthest.summary):
+        warning = shortfall(summary.verdict, summary.compared_with, run.epsilon is not None)
+        ended, tone = ending(run.state, summary.verdict), "bad" if warning else "good"
+        headline = ": ".join(filter(None, [f"The run {ended}", score(run.scores)]))
         headline += " (a noisy estimate)" * bool(run.scores and run.epsilon is not None)
     else:
-        ending, tone = _FAILURES.get(run.state, ("failed", "bad"))
-        headline = f"The run {ending}"
+        ended, tone = _FAILURES.get(run.state, ("failed", "bad"))
+        headline = f"The run {ended}"
     latest = "{}" if run.finished else "Latest {}"
     totals = {
         **{latest.format(name_of(k)).capitalize(): amount(k, v) for k, v in run.scores.items()},
@@ -50,7 +61,7 @@ def run_report(run: Run) -> Page:
     return Page(
         tone,
         headline,
-        [*_course(run, happened), *_privacy(run), *_caveats(run)],
+        [*filter(None, [warning]), *_course(run, happened), *_privacy(run), *_caveats(run)],
         [_node_table(run)],
         [chart for chart in charts if chart],
         [table for table in (_event_table(happened), _settings_table(run)) if table.rows],

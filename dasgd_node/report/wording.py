@@ -9,6 +9,17 @@ ENDINGS = {
     "stopped": "stopped on request",
     "stalled": "stopped making progress",
 }
+# By a verdict that is no success: what the model is no better than, and what to look at.
+SHORTFALLS = {
+    "no_better_than_guessing": (
+        "guessing",
+        "Check that the inputs say something of the targets, or train for longer",
+    ),
+    "no_better_than_start": (
+        "it began",
+        "Check that the loss depends on the trained weights, and that there is more to learn",
+    ),
+}
 # The most telling first.
 SCORES = ("test_accuracy", "test_metric", "test_loss")
 
@@ -47,6 +58,25 @@ def score(scores: Mapping[str, Any]) -> str:
     """The most telling of the network's scores."""
     key = next((key for key in SCORES if scores.get(key) is not None), None)
     return f"{key.replace('_', ' ')} {amount(key, scores[key])}" if key else ""
+
+
+def ending(stop_reason: str, verdict: str | None) -> str:
+    """What completes "The run ...". One that has learnt nothing is never said to have converged."""
+    if verdict in SHORTFALLS:
+        return f"ended no better than {SHORTFALLS[verdict][0]}"
+    return ENDINGS.get(stop_reason, "finished")
+
+
+def shortfall(verdict: str | None, bar: Mapping[str, float] | None, noisy: bool) -> str:
+    """Sentences on a run that has learnt nothing, or else none."""
+    if verdict not in SHORTFALLS:
+        return ""
+    rival = "Guessing gives" if verdict == "no_better_than_guessing" else "It began with"
+    figures = [
+        f"{key.replace('_', ' ')} {amount(key, v)}" for key, v in sorted((bar or {}).items())
+    ]
+    doubt = " The noise in the scores may hide a gain." * noisy
+    return f"{rival} {' and '.join(figures)}.{doubt} {SHORTFALLS[verdict][1]}."
 
 
 def privacy_spent(epsilon: float, delta: float, tally: Mapping[str, Any] | None) -> str:

@@ -15,7 +15,7 @@ class MethodSpec:
 
     rule: str
     # Its other keys, and any default of its own for a common one.
-    defaults: Mapping[str, float]
+    defaults: Mapping[str, float | None]
     # The model-sized vectors that it gossips in each iteration, with minibatches and at full
     # batch. A method with no `mixing_rounds` gossips until it has the exact average.
     vectors: tuple[int, int] = (1, 1)
@@ -30,7 +30,9 @@ class MethodSpec:
 
 
 METHODS = {
-    "auto": MethodSpec("auto:auto", {"beta": 1.3, "r": 0.99}, sums=True, self_tuning=True),
+    "auto": MethodSpec(
+        "auto:auto", {"beta": 1.3, "r": 0.99, "max_stepsize": None}, sums=True, self_tuning=True
+    ),
     "paper": MethodSpec(
         "paper:paper", {"beta": 1.3, "r": 0.99, "mixing_rounds": 10}, (3, 2), ("algorithm-1",)
     ),

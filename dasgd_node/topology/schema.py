@@ -159,8 +159,9 @@ class Topology(Section):
                 f"`{algorithm.name}` shows neighbours each peer's own vectors, so it cannot be "
                 "private; use the default algorithm, or `privacy: trusted`"
             )
+        fixed = algorithm.model_fields_set - {"name", "settle", "max_stepsize"}
         planned = {
-            **{f"algorithm.{key}": True for key in algorithm.model_fields_set - {"name", "settle"}},
+            **{f"algorithm.{key}": True for key in fixed},
             "algorithm.settle": algorithm.settle is False,
             "training.batch_size": training.batch_size != "auto",
             "training.l2": training.l2 > 0,

@@ -20,6 +20,9 @@ class Algorithm(Section):
     r: float = Field(0.99, gt=0, lt=1, description="Line 16: the safety factor.")
     mixing_rounds: int = Field(10, ge=1, le=10_000, description="M: rounds of averaging by W.")
     initial_stepsize: Positive = 1e-3
+    max_stepsize: Positive | None = Field(
+        None, description="No step of `auto` is longer. Default: 0.01 with minibatches."
+    )
     decay: float | None = Field(
         None, ge=0, le=1, description="A baseline's stepsize is initial_stepsize / (t + 1)^decay."
     )
@@ -38,6 +41,10 @@ class Algorithm(Section):
             )
         # Written past pydantic, so that they stay unset and do not follow a change of name.
         vars(self).update({k: value for k, value in method.defaults.items() if k not in given})
+        if self.max_stepsize is not None and self.max_stepsize <= self.tau:
+            raise ValueError(
+                f"max_stepsize must be above tau ({self.tau:g}), or the run would stop at once"
+            )
         return self
 
     @property
@@ -46,9 +53,11 @@ class Algorithm(Section):
 
     @model_serializer(mode="wrap")
     def _used_keys(self, dump: Any) -> dict[str, Any]:
-        # Stored runs and comparisons of the self-tuning method list every key.
-        spec = self.spec
-        return {key: v for key, v in dump(self).items() if spec.reads(key) or spec.self_tuning}
+        # Stored runs and comparisons of the self-tuning method list every key but this one.
+        spec, keys = self.spec, dump(self)
+        if self.max_stepsize is None:
+            keys.pop("max_stepsize", None)
+        return {key: v for key, v in keys.items() if spec.reads(key) or spec.self_tuning}
 
 
 class Training(Section):

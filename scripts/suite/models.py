@@ -7,6 +7,8 @@ from torch import Tensor, nn
 
 ALPHABET = "\n" + "".join(map(chr, range(32, 127)))
 CONTEXT = 32
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+DISTILGPT2 = "distilbert/distilgpt2"
 
 
 def mlp(*widths: int) -> nn.Module:
@@ -97,6 +99,57 @@ def resnet_top() -> nn.Module:
     """Pretrained `layer3` under a new head. `layer4` is left out: it has 8 of the 11M weights."""
     net = _pretrained_resnet18()
     return nn.Sequential(net.layer3, net.avgpool, nn.Flatten(), nn.Linear(256, 10))
+
+
+def whole_resnet() -> nn.Module:
+    """All of pretrained ResNet-18 under a new head, on images enlarged to 64x64."""
+    net = _pretrained_resnet18()
+    net.fc = nn.Linear(512, 10)
+    return nn.Sequential(nn.Upsample(size=64, mode="bilinear"), net)
+
+
+class MiniLM(nn.Module):
+    """All of MiniLM, word embeddings included, under a new head of two classes."""
+
+    def __init__(self) -> None:
+        from transformers import AutoModelForSequenceClassification
+
+        super().__init__()
+        self.net = AutoModelForSequenceClassification.from_pretrained(MINILM, num_labels=2)
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        return self.net(tokens, attention_mask=tokens != self.net.config.pad_token_id).logits
+
+
+class LoraGPT2(nn.Module):
+    """distilgpt2 with adapters of rank 8 on its attention, from tokens to (N, T, tokens)."""
+
+    def __init__(self) -> None:
+        from peft import LoraConfig, get_peft_model
+        from transformers import AutoModelForCausalLM
+
+        super().__init__()
+        adapters = LoraConfig(r=8, lora_alpha=16, target_modules=["c_attn"], fan_in_fan_out=True)
+        self.net = get_peft_model(AutoModelForCausalLM.from_pretrained(DISTILGPT2), adapters)
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        return self.net(tokens, use_cache=False).logits
+
+
+class Dinov2(nn.Module):
+    """All of DINOv2-small under a new head, on images enlarged to 4x4 patches."""
+
+    def __init__(self) -> None:
+        from transformers import AutoModelForImageClassification
+
+        super().__init__()
+        self.enlarge = nn.Upsample(size=56, mode="bilinear")
+        self.net = AutoModelForImageClassification.from_pretrained(
+            "facebook/dinov2-small", num_labels=10
+        )
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.net(self.enlarge(images)).logits
 
 
 def _pretrained_resnet18() -> nn.Module:

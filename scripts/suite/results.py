@@ -2,18 +2,19 @@
 
 import argparse
 import json
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
 from .tasks import SEEDS, TASKS
 
 
-def parser_for(about: str | None) -> argparse.ArgumentParser:
+def parser_for(about: str | None, tasks: Collection[str] = TASKS) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         description=about, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("--results", type=Path, required=True, help="the JSON lines file")
-    parser.add_argument("--tasks", nargs="+", choices=TASKS, default=list(TASKS))
+    parser.add_argument("--tasks", nargs="+", choices=tasks, default=list(tasks))
     parser.add_argument("--seeds", nargs="+", type=int, default=SEEDS)
     return parser
 
