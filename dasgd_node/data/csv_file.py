@@ -276,8 +276,10 @@ def _refuse_open_quotes(body: bytes, file: str, separator: str, row: int) -> Non
     try:
         for _ in csv.reader(_lines(body), delimiter=separator, skipinitialspace=True, strict=True):
             row += 1
-    except csv.Error:
-        raise InputError(f'{file}, row {row}: a value opens with " and is not closed') from None
+    except csv.Error as error:
+        limit = f" within {csv.field_size_limit():,} characters" * ("limit" in str(error))
+        problem = f'a value opens with " and is not closed{limit}'
+        raise InputError(f"{file}, row {row}: {problem}") from None
 
 
 def _refuse_totals(table: Table) -> None:
