@@ -2,6 +2,7 @@
 
 import inspect
 import itertools
+import logging
 import math
 import os
 import secrets
@@ -9,7 +10,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from operator import itemgetter
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -22,6 +23,9 @@ from dasgd_node.data.source import Examples, LocalData, Request
 from dasgd_node.data.workers import Workers
 from dasgd_node.errors import InputError, blaming
 
+log = logging.getLogger("dasgd")
+
+Result = TypeVar("Result")
 TARGET_KEYS = ("labels", "label", "targets", "target", "y")
 # A batch's rows and seed.
 SeededRows = tuple[np.ndarray, int]
@@ -132,6 +136,51 @@ class Batch:
 def _takes(model: nn.Module, keyword: str) -> bool:
     parameters = inspect.signature(model.forward).parameters
     return keyword in parameters or any(p.kind is p.VAR_KEYWORD for p in parameters.values())
+
+
+class Splitter:
+    """Halves a batch until one kind of work fits in memory. It owns the least size that did not.
+
+    The parts follow from the batch's size, and not from earlier splits, so a resume repeats them.
+    """
+
+    def __init__(self, fewest_rows: int = 1) -> None:
+        self._fewest_rows, self._too_large = fewest_rows, math.inf
+
+    def run(self, work: Callable[[Batch], Result], batch: Batch) -> Iterator[Result]:
+        """What `work` gives for the batch, or for each of its parts."""
+        divisible = len(batch.rows) >= 2 * self._fewest_rows
+        if self._too_large == math.inf or not divisible or _size(batch) < self._too_large:
+            try:
+                result = work(batch)
+            except (RuntimeError, MemoryError) as error:
+                if not _is_out_of_memory(error):
+                    raise
+            else:
+                yield result
+                return
+            # Outside the handler, whose traceback holds the failed pass's tensors.
+            if not divisible:
+                raise InputError(
+                    f"a batch of only {len(batch.rows)} does not fit in memory; use smaller "
+                    "samples, train fewer layers, or choose a device with more memory"
+                )
+            if self._too_large == math.inf:
+                log.info("a batch of %d does not fit in memory, and is split", len(batch.rows))
+            self._too_large = _size(batch)
+        for half in batch.halves():
+            yield from self.run(work, half)
+
+
+def _size(batch: Batch) -> int:
+    return len(batch.rows) + sum(leaf.numel() for leaf in batch.leaves if isinstance(leaf, Tensor))
+
+
+def _is_out_of_memory(error: Exception) -> bool:
+    # The allocators of the CPU and of MPS raise a plain RuntimeError.
+    phrases = ("out of memory", "can't allocate memory", "not enough memory")
+    told = any(phrase in str(error) for phrase in phrases)
+    return told or isinstance(error, torch.OutOfMemoryError | MemoryError)
 
 
 def fetch(examples: Examples, plan: Iterator[SeededRows], training: bool) -> Batch:

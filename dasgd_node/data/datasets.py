@@ -43,6 +43,21 @@ class MapDataset:
         return self.collate([self.dataset[row] for row in rows.tolist()])
 
 
+@dataclass(frozen=True)
+class _SparseArrays:
+    """Arrays of which some are SciPy's sparse ones. Only a batch's rows are made dense."""
+
+    parts: list[Any]
+
+    def __len__(self) -> int:
+        return int(self.parts[0].shape[0])
+
+    def __getitems__(self, rows: list[int]) -> list[tuple[Tensor, ...]]:
+        taken = (part[rows] for part in self.parts)
+        dense = (p if isinstance(p, Tensor) else _tensor(p.toarray() * 1.0) for p in taken)
+        return list(zip(*dense, strict=True))
+
+
 class _GivenSource(PreparedSource):
     def close(self) -> None:
         for examples in (self.data.train, self.data.test):
@@ -71,7 +86,13 @@ def _identities(examples: Examples) -> Identities | None:
 
 
 def _are_arrays(given: Any) -> bool:
-    return isinstance(given, tuple) and all(hasattr(part, "__array__") for part in given)
+    return isinstance(given, tuple) and all(
+        hasattr(part, "__array__") or _is_sparse(part) for part in given
+    )
+
+
+def _is_sparse(array: Any) -> bool:
+    return hasattr(array, "tocsr")
 
 
 def _tensor(array: Any) -> Tensor:
@@ -88,9 +109,10 @@ def _examples(given: Any, workers: int | None, limit: int | None) -> Examples:
         dataset, collate, init = _sampled(given), given.collate_fn, given.worker_init_fn
         workers = given.num_workers if workers is None else workers
     elif _are_arrays(given):
-        if len(lengths := {len(part) for part in given}) > 1:
+        if len(lengths := {np.shape(part)[0] for part in given}) > 1:
             raise InputError(f"the inputs and targets differ in length: {sorted(lengths)}")
-        dataset = TensorDataset(*map(_tensor, given))
+        parts = [part.tocsr() if _is_sparse(part) else _tensor(part) for part in given]
+        dataset = _SparseArrays(parts) if any(map(_is_sparse, parts)) else TensorDataset(*parts)
     if isinstance(dataset, str | Mapping) or hasattr(dataset, "__array__"):
         raise InputError(f"data must be {_FORMS}, not {type(dataset).__name__}")
     if isinstance(dataset, IterableDataset) or not hasattr(dataset, "__len__"):

@@ -16,7 +16,7 @@ from dasgd_node.data.factories import borrowing
 from dasgd_node.data.source import Examples
 from dasgd_node.errors import InputError, blaming
 from dasgd_node.models.blueprint import Blueprint, read_weights
-from dasgd_node.models.devices import pick_device
+from dasgd_node.models.devices import pick_device, widen
 from dasgd_node.models.normalisation import match_saved_norms
 from dasgd_node.models.weights import copied, for_loading
 from dasgd_node.topology.model import GIVEN, Model
@@ -57,7 +57,8 @@ class Predictor:
     def outputs(self, examples: Examples) -> Iterator[Tensor]:
         """The model's raw outputs, a batch at a time."""
         device = pick_device("auto", self._dtype, 0)
-        model, rows = self.model.to(device, self._dtype), np.arange(len(examples))
+        widen(self.model, self._dtype)
+        model, rows = self.model.to(device), np.arange(len(examples))
         indexes = any(isinstance(m, nn.Embedding | nn.EmbeddingBag) for m in model.modules())
         sample = next(in_chunks(examples, rows[:1], 1)).args[0]
         size = min(max(BATCH_VALUES // sample.numel(), 1), BATCH_SAMPLES)

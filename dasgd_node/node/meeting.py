@@ -4,8 +4,10 @@ No one is elected. Every member sees the same notes, so all agree on whose state
 and those whose state is behind it or differs from it take it from a neighbour.
 """
 
+import logging
 from collections import Counter
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
 from secrets import token_hex
 
@@ -15,11 +17,20 @@ from dasgd_node.collectives.trees import all_gather
 from dasgd_node.data.spec import DataSpec
 from dasgd_node.errors import InputError
 from dasgd_node.node.record import Record
-from dasgd_node.node.replica import Replica
+from dasgd_node.node.replica import OtherCode, Replica
 from dasgd_node.objective.task import Task
 from dasgd_node.privacy.gate import Fact, Gate
 from dasgd_node.topology.schema import Topology
 from dasgd_node.transport.group import Group
+from dasgd_node.transport.mesh import Regroup
+
+log = logging.getLogger("dasgd")
+
+# One seed gives frozen weights this close on any hardware, relative to their norm.
+ROUNDING = 1e-5
+
+# For each frozen tensor, as `Frozen.outlines` gives them.
+Outlines = dict[str, tuple[str, float, float]]
 
 
 class PeerProgress(BaseModel):
@@ -100,17 +111,79 @@ def catch_up(group: Group, gate: Gate, notes: Notes, replica: Replica) -> bool:
     A new run is the first member's state, since seeds draw differently on other hardware.
     """
     flat, ahead = replica.learner.flat, furthest(notes)
-    models = all_gather(group, "model", (flat.layout_digest, flat.frozen_digest), tuple[str, str])
+    own = flat.layout_digest, flat.frozen.digest()
+    models = all_gather(group, "model", own, tuple[str, str])
     first = (ahead or group.members)[0]
     if flat.layout_digest != models[first][0]:
         raise InputError(f"its model's shapes differ from those of {first}")
+    alike = len(set(models.values())) == 1
+    rounded = set() if alike else _compare_frozen(group, flat.frozen.outlines(), ahead)
     if not ahead and first == group.me:
-        replica.commit(group.view, lambda s: replace(s, ledger=replace(s.ledger, run=token_hex(8))))
-    holders = [peer for peer in ahead or [first] if models[peer] == models[first]]
-    gate.broadcast(
-        Fact.STATE,
-        holders,
-        lambda: replica.record(own=False, frozen=len(set(models.values())) > 1).pack(),
-        lambda data: replica.restore(Record.unpack(data), own=False),
-    )
-    return len(holders) == len(notes) and all(note.begun for note in notes.values())
+        _name_run(group, replica, token_hex(8))
+    if len(holders := ahead or [first]) == len(notes):
+        return all(note.begun for note in notes.values())
+    received: list[bytes] = []
+    refused = False
+
+    def take(data: bytes) -> None:
+        nonlocal refused
+        received.append(data)
+        try:
+            replica.restore(Record.unpack(data), own=False)
+        except OtherCode:
+            refused = True
+
+    def pack() -> bytes:
+        return received.pop() if received else replica.record(own=False, frozen=rounded).pack()
+
+    gate.broadcast(Fact.STATE, holders, pack, take)
+    verdicts = all_gather(group, "code", refused, bool)
+    if odd := [peer for peer, differs in verdicts.items() if differs]:
+        if not ahead:
+            # So that no folder belongs to a run that never began.
+            _name_run(group, replica, "")
+        _refuse(
+            group,
+            odd if ahead else group.members,
+            f"the model's code differs: with the same weights and input, it gives other outputs "
+            f"at {', '.join(odd)} than at {', '.join(p for p in verdicts if p not in odd)}",
+        )
+    return False
+
+
+def _compare_frozen(group: Group, own: Outlines, ahead: list[str]) -> set[str]:
+    """Refuse other frozen weights, and return the names of those that differ only by rounding."""
+    peers = all_gather(group, "frozen", own, Outlines)
+    kinds = Counter(repr(outlines) for outlines in peers.values())
+    usual = ahead[0] if ahead else max(peers, key=lambda peer: kinds[repr(peers[peer])])
+    rounded, odd = set(), {}
+    for name, (built, norm, signed) in peers[usual].items():
+        for peer, outlines in peers.items():
+            theirs = outlines.get(name, (built, norm, signed))
+            if max(abs(theirs[1] - norm), abs(theirs[2] - signed)) > ROUNDING * norm:
+                odd[peer] = name
+            elif theirs[0] != built:
+                rounded.add(name)
+    if odd:
+        _refuse(
+            group,
+            list(odd) if ahead else group.members,
+            f"the frozen weights at {', '.join(odd)} differ from those at {usual}, such as "
+            f"'{next(iter(odd.values()))}'; they are not sent, so every peer must load the same "
+            "file, or build them from the same seed with the same release of PyTorch",
+        )
+    return rounded
+
+
+def _refuse(group: Group, leaving: list[str], cause: str) -> None:
+    """A run that has begun goes on without the odd peers. One that has not does not begin."""
+    # Nobody leaves before all know why.
+    with suppress(Regroup):
+        all_gather(group, "refused", True, bool)
+    if group.me in leaving:
+        raise InputError(cause)
+    log.warning(cause, extra={"peer": group.me})
+
+
+def _name_run(group: Group, replica: Replica, name: str) -> None:
+    replica.commit(group.view, lambda s: replace(s, ledger=replace(s.ledger, run=name)))

@@ -2,11 +2,12 @@
 
 import hashlib
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 from typing import Any
 
 import torch
+from pydantic import BaseModel
 from torch import Tensor
 
 from dasgd_node.data.spec import DataSpec
@@ -23,6 +24,7 @@ from dasgd_node.node.state import (
 from dasgd_node.objective.flat import digest
 from dasgd_node.objective.learner import Learner
 from dasgd_node.objective.private import PrivateGradients
+from dasgd_node.objective.tracing import Fingerprint
 from dasgd_node.optim.method import Iterate, Problem, choose_method
 from dasgd_node.optim.pace import Pace
 from dasgd_node.optim.recovery import Recovery
@@ -34,6 +36,18 @@ from dasgd_node.topology.schema import Topology
 MOST_VECTORS = 6
 
 Kinds = dict[str, dict[str, Tensor]]
+
+
+class Origin(BaseModel):
+    """What a record tells of the model that it belongs to, and does not hold."""
+
+    # A digest of the frozen weights that are not in the record.
+    frozen: str | None = None
+    fingerprint: Fingerprint | None = None
+
+
+class OtherCode(ValueError):
+    """A record's model gave other outputs with the same weights."""
 
 
 class Replica:
@@ -82,7 +96,7 @@ class Replica:
         # An expanded buffer cannot be written to, by the model or here.
         kept = {
             kind: {name: t.clone() for name, t in named.items() if 0 not in t.stride()}
-            for kind, named in self._model_tensors(own=True, frozen=False).items()
+            for kind, named in self._model_tensors(own=True).items()
         }
         try:
             state = change(self.state)
@@ -111,11 +125,17 @@ class Replica:
         text = json.dumps(to_json(common, "", tensors), sort_keys=True)
         return hashlib.sha256(f"{text} {digest(tensors.values())}".encode()).hexdigest()[:16]
 
-    def record(self, own: bool, frozen: bool) -> Record:
-        """The state, with or without this peer's own part and the frozen weights."""
+    def record(self, own: bool, frozen: Collection[str] = ()) -> Record:
+        """The state, with or without this peer's own part, and with some more frozen weights."""
         tensors: dict[str, Tensor] = {}
         header = to_json(self.state if own else without_own(self.state), "state", tensors)
-        return Record(header, tensors | _prefixed(self._model_tensors(own, frozen)))
+        learner, carried = self.learner, self.learner.flat.frozen.carried().union(frozen)
+        x = self.state.iterate.x
+        header["origin"] = Origin(
+            frozen=learner.flat.frozen.digest(but=carried) if own else None,
+            fingerprint=(learner.fingerprint if own else learner.fingerprint_to_tell)(x),
+        ).model_dump()
+        return Record(header, tensors | _prefixed(self._model_tensors(own, carried)))
 
     def restore(self, record: Record, own: bool) -> None:
         """Take over a record. If it does not fit, raise ValueError and change nothing."""
@@ -136,47 +156,62 @@ class Replica:
                 )
             if not vector.isfinite().all():
                 raise ValueError("holds values that are not finite")
+        self._require_same_model(record, state.iterate.x, kinds)
         self.state = state if own else without_own(state)
         if not own:
             self.learner.norms.forget()
         self._fill(kinds)
 
     def buffer_record(self) -> Record:
-        return Record({}, _prefixed(self._model_tensors(own=False, frozen=False)))
+        return Record({}, _prefixed(self._model_tensors(own=False)))
 
     def restore_buffers(self, record: Record) -> None:
         self._fill(self._stored(record, own=False))
 
     def largest_parcel(self) -> int:
         """A bound on the bytes of tensors that a neighbour has reason to send at once."""
-        tensors = _prefixed(self._model_tensors(own=True, frozen=True)).values()
+        tensors = _prefixed(self._model_tensors(True, self.learner.flat.frozen.tensors)).values()
         return MOST_VECTORS * self.state.iterate.x.nbytes + sum(t.nbytes for t in tensors)
 
-    def _model_tensors(self, own: bool, frozen: bool) -> Kinds:
+    def _require_same_model(self, record: Record, x: Tensor, kinds: Kinds) -> None:
+        origin, learner = from_json(Origin, record.header.get("origin", {}), {}), self.learner
+        if origin.frozen not in (None, learner.flat.frozen.digest(but=kinds.get("frozen", ()))):
+            raise ValueError(
+                "was trained on other frozen weights than this start has; load the same ones, "
+                "or build them from the same seed"
+            )
+        if origin.fingerprint:
+            with learner.buffers_kept():
+                self._fill({kind: named for kind, named in kinds.items() if kind != "norms"})
+                if learner.contradicts(x, origin.fingerprint):
+                    raise OtherCode(
+                        "is of a model that gave other outputs with the same weights, so the "
+                        "code has changed"
+                    )
+
+    def _model_tensors(self, own: bool, frozen: Collection[str] = ()) -> Kinds:
         flat, norms = self.learner.flat, self.learner.norms
         kinds = {"buffer": flat.buffers()}
         if frozen:
-            kinds["frozen"] = flat.frozen
+            kinds["frozen"] = {n: t for n, t in flat.frozen.tensors.items() if n in frozen}
         if own:
             kinds["norms"] = {"averages": norms.averages, "updates": norms.updates}
         return kinds
 
     def _stored(self, record: Record, own: bool) -> Kinds:
         """The record's tensors for the model. Raises ValueError unless they fit it."""
-        kinds = self._model_tensors(own, frozen=bool(record.of_kind("frozen")))
+        kinds = self._model_tensors(own, record.of_kind("frozen"))
         for kind, expected in kinds.items():
             _require_like(record.of_kind(kind), expected)
         return {kind: record.of_kind(kind) for kind in kinds}
 
     @torch.no_grad()
     def _fill(self, kinds: Kinds) -> None:
-        targets = self._model_tensors(own=True, frozen=True)
-        for kind, named in kinds.items():
-            for name, tensor in named.items():
-                if targets[kind][name].shape == tensor.shape:
-                    targets[kind][name].copy_(tensor)
-        if "frozen" in kinds:
-            self.learner.flat.forget_digest()
+        for kind, targets in self._model_tensors(own=True).items():
+            for name, tensor in kinds.get(kind, {}).items():
+                if targets[name].shape == tensor.shape:
+                    targets[name].copy_(tensor)
+        self.learner.flat.frozen.take(kinds.get("frozen", {}))
         self.learner.norms.refresh()
 
 
@@ -186,8 +221,11 @@ def _prefixed(kinds: Kinds) -> dict[str, Tensor]:
 
 def _require_like(found: Mapping[str, Tensor], expected: Mapping[str, Tensor]) -> None:
     for name in sorted({*found, *expected}):
+        # A frozen 16-bit layer may have been widened at one end only.
         layouts = [
-            (t.shape, t.dtype) for t in (found.get(name), expected.get(name)) if t is not None
+            (t.shape, torch.float32 if t.is_floating_point() and t.itemsize < 4 else t.dtype)
+            for t in (found.get(name), expected.get(name))
+            if t is not None
         ]
         if len(layouts) < 2 or layouts[0] != layouts[1]:
             raise ValueError(f"is of another model: '{name}' does not match")

@@ -89,7 +89,7 @@ class Store:
         self._folder.add_event(entry | {"seconds": self._totals(digits=3)["seconds"]})
 
     def checkpoint(self, replica: Replica) -> None:
-        record = replica.record(own=True, frozen=True)
+        record = replica.record(own=True)
         record.header["own"] = (
             self._own.model_dump()
             | self._totals(digits=6)

@@ -4,22 +4,36 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
+from functools import cached_property, partial
 
+import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.utils.data import default_collate
 
-from dasgd_node.data.batches import Batch, Samples
+from dasgd_node.data.batches import Batch, Samples, Splitter, in_chunks
 from dasgd_node.data.seeds import derive, seed_torch
+from dasgd_node.data.source import Arrays
 from dasgd_node.data.spec import DataSpec
 from dasgd_node.errors import blaming
+from dasgd_node.models.devices import has_narrow_layers
 from dasgd_node.models.weights import saved_names
 from dasgd_node.objective.batchnorm import enter_training
+from dasgd_node.objective.flat import digest
 from dasgd_node.objective.losses import Measure
-from dasgd_node.objective.preparation import Pass, PreparedModel, Setting
+from dasgd_node.objective.preparation import Pass, PreparedModel, Setting, made_up
 from dasgd_node.objective.steps import Step
+from dasgd_node.objective.tracing import Fingerprint
 from dasgd_node.topology.settings import Training
 
 CALIBRATION_BATCHES, FINAL_CALIBRATION_BATCHES = 4, 16
+# A fingerprint's rows, its tokens a row where true lengths are secret, and its most input values.
+MADE_UP_ROWS, MADE_UP_TOKENS, MOST_MADE_UP = 8, 4, 2**28
+# The weights are shaken this far for it, so that a layer that starts at zero hides nothing.
+SHAKE = 0.01
+# The relative error of outputs: on a CPU, with a GPU's shortened products, and at 16 bits.
+CPU_ERROR, GPU_ERROR, NARROW_ERROR = 1e-3, 2e-2, 1e-1
 
 
 class Learner:
@@ -51,6 +65,14 @@ class Learner:
         self._l2, self._seed = training.l2, seed
         self._exact_gradients = spec.batch_size is None
         self._batches: tuple[int, list[Batch]] = (-1, [])
+        # BatchNorm has no statistics of one row.
+        fewest = 2 if self.running_statistics.widths else 1
+        self._training_parts, self._scoring_parts = Splitter(fewest), Splitter()
+        self._unsaved_at_start = self._unsaved_state()
+        self._untouched: dict[str, Fingerprint | None] = {}
+        if self.model.private:
+            x = self.flat.read()
+            self._untouched[self._digest(x)] = self.fingerprint(x)
 
     @property
     def precision(self) -> torch.dtype:
@@ -66,7 +88,7 @@ class Learner:
         self.flat.write(x)
         # Both gradients of an iteration must see the same dropout masks.
         seed_torch(derive(self._seed, "model", key), self.model.device)
-        gradient, loss = self._mean_gradient(batches)
+        gradient, loss = self._mean_gradient(batches, key)
         if self._l2:
             gradient.add_(x, alpha=self._l2)
             loss += self._l2 / 2 * torch.dot(x, x).item()
@@ -87,9 +109,10 @@ class Learner:
         self.model.enter_scoring()
         counts: dict[str, int] = defaultdict(int)
         sums: dict[str, float] = defaultdict(float)
+        scored = partial(self._scores, self.model.bfloat16 and not final)
+        parts = (part for batch in batches for part in self._scoring_parts.run(scored, batch))
         with blaming("cannot evaluate the model"):
-            for batch in batches:
-                count, scores = self._scores(self.model.bfloat16 and not final, batch)
+            for count, scores in parts:
                 for name, score in scores.items():
                     counts[name] += count
                     sums[name] += score * count
@@ -103,7 +126,28 @@ class Learner:
         count = FINAL_CALIBRATION_BATCHES if final else CALIBRATION_BATCHES
         batches = (batch for t in range(count) for batch in self.samples.training(iteration + t))
         bfloat16 = self.model.bfloat16 and not final
-        self.norms.measure(self.model.output(self.model.placed(b), bfloat16) for b in batches)
+
+        def passed(batch: Batch) -> None:
+            self.model.output(self.model.placed(batch), bfloat16)
+
+        self.norms.measure(_ for b in batches for _ in self._training_parts.run(passed, b))
+
+    def fingerprint(self, x: Tensor) -> Fingerprint | None:
+        """None if the outputs are random, or rest on something that no checkpoint holds."""
+        if self._template is None or self._unsaved_state() != self._unsaved_at_start:
+            return None
+        shapes = [list(leaf.shape) for leaf in self._template.leaves]
+        first, second = (self._fingerprint(x, shapes, seed) for seed in (0, 1))
+        return first if first and second and first.matches(second) else None
+
+    def fingerprint_to_tell(self, x: Tensor) -> Fingerprint | None:
+        """Under privacy, only one that was taken before the model saw any row may leave."""
+        return self._untouched.get(self._digest(x)) if self.model.private else self.fingerprint(x)
+
+    def contradicts(self, x: Tensor, theirs: Fingerprint) -> bool:
+        """Whether this model answers otherwise than the one that gave a fingerprint at x."""
+        own = self._fingerprint(x, theirs.shapes, 0)
+        return own is not None and not own.matches(theirs)
 
     @contextmanager
     def buffers_kept(self) -> Iterator[None]:
@@ -130,33 +174,98 @@ class Learner:
             for key, name in saved_names(self.model.module).items()
         }
 
-    def _mean_gradient(self, batches: list[Batch]) -> tuple[Tensor, float]:
+    def _mean_gradient(self, batches: list[Batch], key: int) -> tuple[Tensor, float]:
         """The gradient and the loss over all the batches' labels.
 
         Where samples hold different numbers of labels, the gradient is scaled by these batches'
         number over the usual one. The peers' average then weighs every label alike.
         """
-        usual = self.spec.labels_a_sample
-        if len(batches) == 1 and not usual:
-            return self._backward(batches[0], 1.0)
-        counts = list(map(self.model.count, batches))
-        gradient, loss = self.flat.read().zero_(), 0.0
-        for batch, count in zip(batches, counts, strict=True):
-            # A mean over no labels is not a number.
-            if count:
-                more, part = self._backward(batch, count / sum(counts))
+        model, usual = self.model, self.spec.labels_a_sample
+        # One whole batch of plain samples needs no counting.
+        total = sum(map(model.count, batches)) if usual or len(batches) > 1 else None
+
+        def backward(part: Batch) -> tuple[Tensor, float]:
+            share = 1.0
+            if not any(part is batch for batch in batches):
+                part = model.placed(part)
+                seed_torch(derive(self._seed, "part", key, int(part.rows[0])), model.device)
+            if total is not None or part is not batches[0]:
+                share = model.count(part) / max(total or model.count(batches[0]), 1)
+            if not share and model.step:
+                # A mean over no labels is not a number.
+                return self.flat.read().zero_(), 0.0
+            gradient, loss = model.gradient(part, share, model.bfloat16)
+            if not math.isfinite(loss) and not model.private:
+                part.require_finite()
+            return gradient, loss
+
+        parts = (part for batch in batches for part in self._training_parts.run(backward, batch))
+        with blaming("cannot compute a gradient"):
+            gradient, loss = next(parts)
+            for more, part in parts:
                 gradient, loss = gradient.add_(more), loss + part
         if usual:
-            self.labels_a_row = sum(counts) / sum(len(batch.rows) for batch in batches)
+            self.labels_a_row = (total or 0) / sum(len(batch.rows) for batch in batches)
             gradient.mul_(self.labels_a_row / usual)
         return gradient, loss
 
-    def _backward(self, batch: Batch, share: float) -> tuple[Tensor, float]:
-        with blaming("cannot compute a gradient"):
-            gradient, loss = self.model.gradient(batch, share, self.model.bfloat16)
-        if not math.isfinite(loss) and not self.model.private:
-            batch.require_finite()
-        return gradient, loss
+    @cached_property
+    def _template(self) -> Batch | None:
+        """A made-up batch whose shapes may be told to the other peers."""
+        examples = self.samples.examples
+        rows = np.arange(min(len(examples), MADE_UP_ROWS, self.spec.batch_size or MADE_UP_ROWS))
+        batch = made_up(next(in_chunks(examples, rows, len(rows))))
+        batch = batch if self.model.step else replace(batch, target=None)
+        if not batch.is_plain:
+            return None
+        stacked = getattr(examples, "collate", None) is default_collate
+        if not self.model.private or stacked or isinstance(examples, Arrays):
+            return batch
+        # Padding would tell a person's length.
+        if any(leaf.ndim > 1 and leaf.is_floating_point() for leaf in batch.leaves):
+            fixed = [list(leaf.shape[1:]) for leaf in batch.leaves] == [self.spec.shape]
+            return batch if fixed else None
+        return batch.mapped(lambda t: t.new_ones([len(rows), *[MADE_UP_TOKENS] * (t.ndim - 1)]))
+
+    @torch.no_grad()
+    def _fingerprint(self, x: Tensor, shapes: list[list[int]], seed: int) -> Fingerprint | None:
+        model, template, sizes = self.model, self._template, iter(shapes)
+        if template is None or len(shapes) != len(template.leaves):
+            return None
+        if sum(map(math.prod, shapes)) > MOST_MADE_UP:
+            return None
+        shake = torch.rand(len(x), generator=torch.Generator().manual_seed(0)).to(x)
+        self.flat.write(shake.sub_(0.5).mul_(2 * SHAKE).add_(x))
+        error = CPU_ERROR if model.device.type == "cpu" else GPU_ERROR
+        error = NARROW_ERROR if has_narrow_layers(model.module) else error
+        seed_torch(seed, model.device)
+        model.enter_scoring()
+        try:
+            batch = model.placed(made_up(template.mapped(lambda t: t.new_empty(next(sizes)))))
+            with self.buffers_kept():
+                output = model.output(batch) if model.step else batch.through(model.module)
+            return Fingerprint.of(shapes, output, error)
+        except Exception:
+            # Not every model takes made-up values.
+            return None
+        finally:
+            enter_training(model.module)
+            self.flat.write(x)
+
+    def _digest(self, x: Tensor) -> str:
+        return digest([x, *(buffer.detach() for buffer in self.flat.buffers().values())])
+
+    def _unsaved_state(self) -> str:
+        """A digest of the numbers and buffers that the model keeps outside its state_dict."""
+        module, saved = self.model.module, self.flat.buffers()
+        numbers = [
+            value
+            for layer in module.modules()
+            for value in vars(layer).values()
+            if type(value) in (int, float)
+        ]
+        buffers = (b.detach().to_dense() for n, b in module.named_buffers() if n not in saved)
+        return f"{numbers} {digest(buffers)}"
 
     def _scores(self, bfloat16: bool, batch: Batch) -> tuple[int, dict[str, float]]:
         model, batch = self.model, self.model.placed(batch)

@@ -56,7 +56,7 @@ def _answer(output: Any) -> Tensor:
                 f"or a dict with one of {OUTPUT_KEYS}; give a `loss` or a `step` of your own"
             )
         output = output[found[0]]
-    return output.float() if output.itemsize < 4 else output  # type: ignore[no-any-return]
+    return output.float() if output.itemsize < 4 else output
 
 
 def _like(output: Tensor, target: Tensor) -> Tensor:

@@ -9,11 +9,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from dasgd_node.data.batches import Batch, Samples
+from dasgd_node.data.batches import Batch, Samples, Splitter
 from dasgd_node.data.seeds import seed_torch
 from dasgd_node.data.spec import DataSpec
 from dasgd_node.errors import InputError, blaming
-from dasgd_node.models.devices import has_native_bfloat16, narrow_tensors, widen
+from dasgd_node.models.devices import (
+    has_narrow_layers,
+    has_native_bfloat16,
+    join_widths,
+    narrow_tensors,
+    widen,
+)
 from dasgd_node.models.normalisation import normalise_by_sample
 from dasgd_node.objective.batchnorm import (
     NetworkNorms,
@@ -105,11 +111,10 @@ class PreparedModel:
             with self._autocast(bfloat16):
                 outcome = self.step(batch, with_output=True)
             return outcome.loss if outcome.output is None else outcome.output
-        if bfloat16:
-            with self._autocast(bfloat16):
-                output = batch.through(self.module)
-            return output.float() if isinstance(output, Tensor) else output
-        output = batch.through(self.module)
+        with self._autocast(bfloat16):
+            output = batch.through(self.module)
+        if isinstance(output, Tensor) and output.dtype in (torch.bfloat16, torch.float16):
+            output = output.float()
         return self.rescaling.restored(output) if self.rescaling else output
 
     def loss(self, batch: Batch, bfloat16: bool = False) -> Any:
@@ -170,7 +175,9 @@ def keep_rows_out_of_buffers(model: PreparedModel, setting: Setting) -> None:
 
 def place_on_device(model: PreparedModel, setting: Setting) -> None:
     model.saved_widths = narrow_tensors(model.module)
-    model.dtype = widen(model.module, getattr(torch, setting.training.dtype))
+    model.dtype = widen(model.module, getattr(torch, setting.training.dtype), frozen_too=False)
+    if model.dtype != torch.float32:
+        widen(model.module, model.dtype)
     model.module.to(model.device)
 
 
@@ -184,6 +191,21 @@ def make_up_trial_batch(model: PreparedModel, setting: Setting) -> None:
     """With this trial, no later pass can decide anything by the rows' values."""
     setting.trial = model.placed(made_up(setting.samples.trial()))
     setting.few_rows = model.placed(made_up(setting.samples.trial(FEW_ROWS)))
+
+
+@torch.no_grad()
+def keep_frozen_narrow(model: PreparedModel, setting: Setting) -> None:
+    """Frozen 16-bit layers are widened only if the model cannot run otherwise."""
+
+    def runs() -> bool:
+        try:
+            model.trial(setting.few_rows)
+        except Exception:
+            return False
+        return True
+
+    if has_narrow_layers(model.module):
+        join_widths(model.module, runs, model.dtype)
 
 
 def trace_and_flatten(model: PreparedModel, setting: Setting) -> None:
@@ -232,17 +254,17 @@ def rescale_targets(model: PreparedModel, setting: Setting) -> None:
 @torch.no_grad()
 def keep_trained_output(model: PreparedModel, setting: Setting) -> None:
     """A model that was trained before already answers in the target's units."""
-    if rescaling := model.rescaling:
-        error = mse(setting.trial.through(model.module), setting.trial.target)
-        if error < 0.5 * rescaling.scale**2:
-            rescaling.unfold()
+    if not (rescaling := model.rescaling):
+        return
+    if mse(_trial_output(model, setting), setting.trial.target) < 0.5 * rescaling.scale**2:
+        rescaling.unfold()
 
 
 @torch.no_grad()
 def guess_trained_output(model: PreparedModel, setting: Setting) -> None:
     """The same without true targets: a fresh model answers near zero, and not near their mean."""
     if rescaling := model.rescaling:
-        output = setting.trial.through(model.module)
+        output = _trial_output(model, setting)
         standardised = (output - rescaling.mean) / rescaling.scale
         if output.square().mean() > max(1.0, float(standardised.square().mean())):
             rescaling.unfold()
@@ -281,6 +303,7 @@ Pass = Callable[[PreparedModel, Setting], None]
 AS_WRITTEN: tuple[Pass, ...] = (
     place_on_device,
     take_trial_batch,
+    keep_frozen_narrow,
     trace_and_flatten,
     read_labels,
     track_batchnorm,
@@ -289,6 +312,7 @@ AS_WRITTEN: tuple[Pass, ...] = (
 TUNED: tuple[Pass, ...] = (
     place_on_device,
     take_trial_batch,
+    keep_frozen_narrow,
     trace_and_flatten,
     shrink_heavy_batches,
     read_labels,
@@ -302,6 +326,7 @@ PRIVATE: tuple[Pass, ...] = (
     keep_rows_out_of_buffers,
     place_on_device,
     make_up_trial_batch,
+    keep_frozen_narrow,
     trace_and_flatten,
     read_labels,
     rescale_targets,
@@ -326,6 +351,11 @@ def made_up(batch: Batch) -> Batch:
         return torch.ones_like(leaf)
 
     return replace(batch.mapped(like), reread=None)
+
+
+def _trial_output(model: PreparedModel, setting: Setting) -> Tensor:
+    outputs = Splitter().run(lambda part: model.placed(part).through(model.module), setting.trial)
+    return torch.cat([torch.atleast_1d(output) for output in outputs])
 
 
 def _take_over_batchnorm(model: PreparedModel, trace: ModelTrace, shifted: bool) -> list[Any]:

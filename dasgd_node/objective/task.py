@@ -18,7 +18,7 @@ from dasgd_node.data.catalogue import read_source
 from dasgd_node.data.factories import load_function, sources_of
 from dasgd_node.data.noisy_counts import as_private
 from dasgd_node.data.people import People
-from dasgd_node.data.seeds import derive
+from dasgd_node.data.seeds import derive, seed_everything
 from dasgd_node.data.source import LocalData, Source
 from dasgd_node.data.spec import (
     OWN_LOSSES,
@@ -33,10 +33,10 @@ from dasgd_node.data.spec import (
     summarise,
     with_known_labels,
 )
-from dasgd_node.errors import InputError
+from dasgd_node.errors import InputError, blaming
 from dasgd_node.models.blueprint import Blueprint
 from dasgd_node.models.devices import pick_device
-from dasgd_node.objective.flat import digest, shapes_of
+from dasgd_node.objective.flat import digest, is_lazy, shapes_of
 from dasgd_node.objective.learner import Learner
 from dasgd_node.objective.losses import Measure, Metrics, is_distance, measures
 from dasgd_node.objective.preparation import (
@@ -103,7 +103,7 @@ class Task:
         # Copied now, since the files may be edited while the run goes on.
         self._factory = None if given.model is not None else topology.model.factory
         self._code = sources_of(self._factory, topology.folder) if self._factory else {}
-        self.shapes = {} if self._model is None else shapes_of(self._model)
+        self.shapes = {} if self._model is None or is_lazy(self._model) else shapes_of(self._model)
 
     def negotiate(self, gate: Gate) -> DataSpec:
         """Agree with all peers on what the data means."""
@@ -216,6 +216,7 @@ class Task:
         if model is None:
             seed = self._topology.training.seed
             model = self._sized = self._blueprint.build(seed, spec.shape, spec.outputs)
+        self._complete(model, data, spec.private)
         batch = _few_rows(model, data, spec.private)
         if self._loss not in (None, "model"):
             if batch.target is None:
@@ -233,6 +234,16 @@ class Task:
             self._require_two_classes(model, data, spec.private)
             return LossChoice(loss="bce")
         return LossChoice(loss=spec.loss)
+
+    @torch.no_grad()
+    def _complete(self, model: nn.Module, data: LocalData, private: bool) -> None:
+        """Give lazy layers their shapes, and refuse tensors that cannot be exchanged."""
+        if is_lazy(model):
+            batch, step = _few_rows(model.eval(), data, private), Step(model, self._step)
+            seed_everything(self._topology.training.seed)
+            with blaming("the model cannot take a batch"):
+                step.attempt(batch, False) if step.function else batch.through(model)
+        shapes_of(model)
 
     def _require_two_classes(self, model: nn.Module, data: LocalData, private: bool) -> None:
         classes = data.outputs or (2 if private else 1 + largest_label(data, None))
@@ -297,6 +308,7 @@ class Task:
         noisy = spec.batch_size is not None
         tunes = topology.algorithm.spec.self_tuning
         data = self._open(spec.preprocessing)
+        self._complete(model, data, spec.private)
         samples = Samples(data, spec.batch_size, self._held_out(spec, data, seed), seed)
         loss, metric = self._given.loss or spec.loss, self._given.metric or training.metric
         scores = measures(loss, metric, topology.folder, spec.scored_as)

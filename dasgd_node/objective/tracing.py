@@ -7,12 +7,16 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from pydantic import BaseModel, ConfigDict, NonNegativeInt
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.conv import _ConvNd
 from torch.utils._pytree import tree_leaves
 
 _RECURRENT_OR_ATTENTION = nn.RNNBase | nn.RNNCellBase | nn.MultiheadAttention
+
+# The outputs that a fingerprint keeps.
+SAMPLED = 64
 
 # Runs the model on a trial batch in evaluation mode, so that it learns nothing from the trial.
 Trial = Callable[[], Any]
@@ -30,6 +34,32 @@ class ModelTrace:
     # The BatchNorm layers that run exactly once, each with the bias that it cancels, if any.
     norms: dict[_BatchNorm, nn.Parameter | None]
     multiplications: int
+
+
+class Fingerprint(BaseModel):
+    """Some of a model's outputs for a made-up input, which tell its code from other code."""
+
+    model_config = ConfigDict(allow_inf_nan=False)
+
+    shapes: list[list[NonNegativeInt]]
+    values: list[float]
+    # The relative error that rounding may have caused where they were computed.
+    tolerance: float
+
+    @classmethod
+    def of(cls, shapes: list[list[int]], output: Any, tolerance: float) -> "Fingerprint":
+        leaves = [leaf for leaf in tree_leaves(output) if isinstance(leaf, Tensor)]
+        values = torch.cat([leaf.flatten().float() for leaf in leaves if leaf.is_floating_point()])
+        places = torch.randint(len(values), (SAMPLED,), generator=torch.Generator().manual_seed(0))
+        values = values.cpu() if len(values) <= SAMPLED else values[places].cpu()
+        return cls(shapes=shapes, values=values.nan_to_num(0, 0, 0).tolist(), tolerance=tolerance)
+
+    def matches(self, other: "Fingerprint") -> bool:
+        if len(self.values) != len(other.values):
+            return False
+        own, theirs = torch.tensor([self.values, other.values], dtype=torch.float64)
+        scale = own.abs() + own.abs().quantile(0.75)
+        return bool(((own - theirs).abs() <= max(self.tolerance, other.tolerance) * scale).all())
 
 
 @dataclass(frozen=True)
@@ -125,6 +155,11 @@ def _run_with_hooks(model: nn.Module, trial: Trial) -> tuple[Any, list[_Call], T
     finally:
         for hook in hooks:
             hook.remove()
+
+
+def is_reentrant(loss: Tensor) -> bool:
+    """Whether part of the pass will be run again by `checkpoint(..., use_reentrant=True)`."""
+    return any(node.name() == "CheckpointFunctionBackward" for node in _uses(loss))
 
 
 def _uses(output: Any) -> Counter[Any]:

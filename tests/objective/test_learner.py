@@ -6,6 +6,7 @@ from safetensors.torch import load_file
 from torch import nn
 from torch.utils.data import Dataset, TensorDataset
 
+from dasgd_node import load_model
 from dasgd_node.data.catalogue import given_source
 from dasgd_node.models import built_in
 from dasgd_node.objective.task import Given
@@ -19,8 +20,10 @@ def train(out, build, algorithm="auto", count=3, data=None, **training):
     settings = {"batch_size": 8, "iterations": 20, "dtype": None, "l2": 0} | training
 
     def given(index):
+        torch.manual_seed(0)
+        model = build()
         torch.manual_seed(index)
-        return Given(build(), data and given_source(data(index)))
+        return Given(model, data and given_source(data(index)))
 
     simulated(ring(count, **problems.line(algorithm, **settings)), out, given)
     assert len({path.read_bytes() for path in out.glob("*/model.safetensors")}) == 1
@@ -65,18 +68,18 @@ class Odd(nn.Module):
 
 
 def test_frozen_tied_and_unused_parameters_work_and_only_trained_ones_travel(tmp_path):
-    """Every peer draws its own frozen weights, and must end with the first's."""
     saved = train(tmp_path, Odd, iterations=40)
     torch.manual_seed(0)
     initial = Odd().state_dict()
-    saved["second.weight"] = saved["first.weight"]
-    Odd().load_state_dict(saved)
-    for name in initial:
+    assert initial.keys() - saved.keys() == {"second.weight"}
+    loaded = load_model(tmp_path / "n0", model=Odd())
+    assert torch.equal(loaded.second.weight, saved["first.weight"])
+    for name in saved:
         kept = name.startswith(("backbone", "unused"))
         assert torch.equal(saved[name], initial[name]) == kept, name
-    assert torch.equal(saved["first.weight"], saved["second.weight"])
     sent = [row["bytes_sent"] for row in metrics(tmp_path / "n1")]
     trained = sum(p.numel() for p in Odd().parameters() if p.requires_grad)
+    assert sent[0] < 20 * 4 * trained + 3 * 2 * 4 * 5000
     assert sent[25] - sent[24] < 2 * (2 * 4 * trained + 50)
 
 

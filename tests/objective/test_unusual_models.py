@@ -1,11 +1,14 @@
 """Models that are legitimate but unusual either train as written or are refused by name."""
 
 import pytest
+import scipy.sparse
 import torch
 from safetensors.torch import load_file
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 from torch.utils.data import TensorDataset
 
+import dasgd_node
 from dasgd_node.data.catalogue import given_source
 from dasgd_node.errors import InputError
 from dasgd_node.objective.task import Given
@@ -157,12 +160,72 @@ def holding(name, tensor):
     return model
 
 
+def layers(first=None):
+    return nn.Sequential(first or nn.Linear(2, 8), nn.ReLU(), nn.Linear(8, 2))
+
+
+class Checkpointed(nn.Sequential):
+    """Nothing before the checkpoint is trained, so that no error would show a lost gradient."""
+
+    def forward(self, x):
+        return checkpoint(super().forward, x.detach().requires_grad_(), use_reentrant=True)
+
+
+def halves(count=100):
+    inputs = torch.randn(count, 2)
+    return inputs, (inputs.sum(1) > 0).long()
+
+
+def normed():
+    return layers(nn.utils.weight_norm(nn.Linear(2, 8)))
+
+
+def turning():
+    return holding("turns", torch.polar(torch.ones(3), torch.arange(3.0)))
+
+
+# Each model, and the plain one that must load what it saves.
+WRAPPED = {
+    "compiled": (lambda: torch.compile(layers(), backend="eager"), layers),
+    "parallel inside": (lambda: layers(nn.DataParallel(nn.Linear(2, 8))), layers),
+    "lazy": (lambda: layers(nn.LazyLinear(8)), layers),
+    "checkpointed": (lambda: Checkpointed(*layers()), layers),
+    "weight_norm": (normed, normed),
+    "complex buffer": (turning, turning),
+    "one logit": (lambda: nn.Linear(2, 1), lambda: nn.Linear(2, 1)),
+}
+
+
+@pytest.mark.filterwarnings("ignore:.*(weight_norm|None of the inputs)")
+@pytest.mark.parametrize("kind", WRAPPED)
+def test_what_a_plain_loop_trains_trains_and_saves_plain_keys(tmp_path, kind):
+    torch.manual_seed(0)
+    build, plain = WRAPPED[kind]
+    dasgd_node.simulate(build(), [halves(), halves()], iterations=150, out=tmp_path)
+    plain().load_state_dict(load_file(tmp_path / "n0" / "model.safetensors"))
+    inputs, labels = halves()
+    answers = torch.tensor(dasgd_node.predict(tmp_path, inputs, model=plain()))
+    assert (answers == labels).float().mean() > 0.9
+
+
+def test_sparse_matrices_train_as_their_dense_forms_do():
+    model, dense = layers(), [halves(), halves()]
+    sparse = [(scipy.sparse.coo_matrix(inputs.numpy()), labels.numpy()) for inputs, labels in dense]
+    one, other = (dasgd_node.simulate(model, data, iterations=5) for data in (dense, sparse))
+    assert torch.equal(one[0].weight, other[0].weight)
+
+
+def test_one_logit_for_many_classes_is_refused():
+    data = torch.randn(30, 2), torch.arange(30) % 3
+    with pytest.raises(InputError, match="give it 3 outputs"):
+        dasgd_node.simulate(nn.Linear(2, 1), [data, data])
+
+
 @pytest.mark.parametrize(
     ("build", "words"),
     [
-        (lambda: nn.LazyLinear(2), "'weight' has no shape yet"),
         (lambda: holding("links", torch.eye(2).to_sparse()), "'links' is sparse"),
-        (lambda: holding("phases", torch.ones(2, dtype=torch.cfloat)), "'phases' is complex"),
+        (lambda: holding("phases", torch.ones(2, dtype=torch.cdouble)), "'phases' is complex"),
     ],
 )
 def test_state_that_cannot_travel_is_refused_by_name(tmp_path, build, words):
