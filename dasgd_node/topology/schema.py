@@ -15,7 +15,7 @@ from pydantic import (
 )
 
 from dasgd_node.errors import InputError
-from dasgd_node.topology.data import Data
+from dasgd_node.topology.data import ROW_KINDS, Data
 from dasgd_node.topology.fields import AnyCase, Count, Section, suggestion
 from dasgd_node.topology.graphs import GraphName, named_graph
 from dasgd_node.topology.model import Model
@@ -159,8 +159,9 @@ class Topology(Section):
                 f"`{algorithm.name}` shows neighbours each peer's own vectors, so it cannot be "
                 "private; use the default algorithm, or `privacy: trusted`"
             )
+        fixed = algorithm.model_fields_set - {"name", "settle", "max_stepsize"}
         planned = {
-            **{f"algorithm.{key}": True for key in algorithm.model_fields_set - {"name", "settle"}},
+            **{f"algorithm.{key}": True for key in fixed},
             "algorithm.settle": algorithm.settle is False,
             "training.batch_size": training.batch_size != "auto",
             "training.l2": training.l2 > 0,
@@ -188,6 +189,26 @@ class Topology(Section):
                 raise ValueError(f"peers: the data of {peer.id}: {reason}") from None
         if self.quorum > len(self.peers):
             raise ValueError(f"network.quorum: must be at most the {len(self.peers)} peers")
+        return self
+
+    @model_validator(mode="after")
+    def _check_text(self) -> Self:
+        for data in map(self.data_of, self.peers):
+            if not self.model.from_hub and (data.name == "text" or data.text or data.max_length):
+                raise ValueError(
+                    "model: text needs a Hugging Face model, which brings its tokenizer, such as "
+                    "sentence-transformers/all-MiniLM-L6-v2"
+                )
+            if not (self.model.from_hub and data.name in ROW_KINDS):
+                continue
+            loss = self.training.loss
+            if loss == "bce" or (loss in ("cross_entropy", "mse") and not data.target):
+                raise ValueError(f"training.loss: {loss} does not suit this text model; drop it")
+            if data.categorical or data.ignore:
+                raise ValueError(
+                    f"data: {self.model.name} reads only the column under `text`; "
+                    "drop `categorical` and `ignore`"
+                )
         return self
 
     @model_validator(mode="after")
