@@ -18,8 +18,8 @@ Value = TypeVar("Value")
 class Fact(Enum):
     """What a release tells. Its name is the tag on the wire, and docs/privacy.md lists the same."""
 
-    SETTINGS = "the keys of `data`, and preprocessing from `model.weights` or earlier releases"
-    SIZES = "the number of people, the number and shape of the samples, and the number of outputs"
+    SETTINGS = "the keys of `data`, the loss, and preprocessing from `model.weights` or releases"
+    SIZES = "the numbers of people, samples, labels a sample and outputs, and the samples' shape"
     DIGESTS = "a SHA-256 digest of each data file"
     TARGETS = "whether the targets are words or whole numbers, and how many different ones"
     CLASSES = "the names of the classes"
