@@ -132,12 +132,10 @@ class Evaluator:
             lambda: self._replica.buffer_record().pack(),
             lambda data: self._replica.restore_buffers(Record.unpack(data)),
         )
-        counter = TargetCounter(spec := state.ledger.spec)
-        result = self._pooled(
-            state, loss if finite else None, *self._scored_in_full(x, counter), None
-        )
-        counts = gate.pool(Fact.SCORES, counter.counts, TargetCounts, TargetCounts.merged)
-        return replace(result, guess=counts.guess(spec))
+        held, tested, counts = self._scored_in_full(x)
+        result = self._pooled(state, loss if finite else None, held, tested, None)
+        counts = gate.pool(Fact.SCORES, counts, TargetCounts, TargetCounts.merged)
+        return replace(result, guess=counts.guess(state.ledger.spec))
 
     def as_at_start(self, state: State[Any], x: Tensor, final: Scores) -> Scores:
         """The `final` scores, or where the samples matter, x's on those of the first scores."""
@@ -149,14 +147,16 @@ class Evaluator:
 
     def local_scores(self, x: Tensor) -> Scores:
         """What `final` finds at this peer. It makes no exchange."""
-        return local(self._scored_in_full(x, TargetCounter(self._learner.spec))[1])
+        return local(self._scored_in_full(x)[1])
 
-    def _scored_in_full(self, x: Tensor, counter: TargetCounter) -> tuple[Evaluated, Evaluated]:
+    def _scored_in_full(self, x: Tensor) -> tuple[Evaluated, Evaluated, TargetCounts]:
+        """On the held-out and the test samples, with the latter's targets."""
         learner = self._learner
+        counter = TargetCounter(learner.spec, learner.model.labels)
         tested = learner.evaluate(x, counter.passing(learner.samples.test()), final=True)
         if not learner.samples.has_test:
-            return tested, tested
-        return learner.evaluate(x, learner.samples.held_out(), final=True), tested
+            return tested, tested, counter.counts
+        return learner.evaluate(x, learner.samples.held_out(), final=True), tested, counter.counts
 
     def _pool_statistics(self) -> bool:
         """Make BatchNorm's statistics the network's. False if this peer's own had overflowed."""

@@ -68,7 +68,7 @@ def _guess(spec: DataSpec, people: float) -> Guess | None:
     classes = len(spec.preprocessing.get("classes") or ()) or spec.outputs or 0
     if spec.loss == "mse":
         guess = Guess.of_quantity(spec.target_scale * spec.target_scale, people)
-    elif (classes := 2 if spec.loss == "bce" else classes) > 1:
+    elif (classes := 2 if spec.scored_as == "bce" else classes) > 1:
         guess = Guess.of_classes(min(math.log(classes), MOST_CLASS_LOSS), 1 / classes, people)
     else:
         return None

@@ -156,8 +156,9 @@ class Trainer:
                 f"against {state.recovery.first_losses['train_loss']:.3g} at the start"
             )
         start, end = state.ledger.first_scores, self._evaluator.as_at_start(state, x, result.scores)
-        judged = partial(judge, result.scores, result.guess, start or {}, end)
-        verdict = decide(self._group, "verdict", judged, Verdict | None)
+        verdict = judge(result.scores, result.guess, start or {}, end)
+        # Logarithms round differently from device to device, so the first member's stands.
+        verdict = self._gate.share(Fact.STATE, verdict, Verdict | None)[self._group.members[0]]
         return replace(
             state,
             ledger=replace(state.ledger, scores=result.scores, verdict=verdict, finished=True),

@@ -4,14 +4,14 @@ import math
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import Annotated
 
 import torch
-from pydantic import BaseModel, ConfigDict, Field, NonNegativeFloat, PositiveInt
+from pydantic import BaseModel, ConfigDict, NonNegativeFloat, NonNegativeInt, PositiveInt
 from torch import Tensor
 
 from dasgd_node.data.batches import Batch
 from dasgd_node.data.spec import DataSpec
+from dasgd_node.objective.losses import Labels
 
 # A target with more values than this is guessed by one mean for all of them.
 MOST_COLUMNS = 1024
@@ -53,17 +53,17 @@ class TargetCounts(BaseModel):
     model_config = ConfigDict(allow_inf_nan=False)
 
     classes: dict[int, PositiveInt] = {}
-    rows: Annotated[int, Field(ge=0)] = 0
+    rows: NonNegativeInt = 0
     means: list[float] = []
     variances: list[NonNegativeFloat] = []
     # Whether all targets were of a form that can be guessed.
     whole: bool = True
 
     @classmethod
-    def of(cls, target: object, spec: DataSpec) -> "TargetCounts":
+    def of(cls, target: object, spec: DataSpec, read: Labels | None) -> "TargetCounts":
         if not isinstance(target, Tensor) or not target.numel() or not target.isfinite().all():
             return cls(whole=False)
-        if spec.loss in ("mse", "bce"):
+        if spec.scored_as in ("mse", "bce"):
             narrow = target.ndim == 2 and target.shape[1] <= MOST_COLUMNS
             columns = (target if narrow else target.reshape(-1, 1)).cpu().double()
             variances, means = torch.var_mean(columns, 0, correction=0)
@@ -71,8 +71,9 @@ class TargetCounts(BaseModel):
                 return cls(whole=False)
             return cls(rows=len(columns), means=means.tolist(), variances=variances.tolist())
         soft = target.is_floating_point() and (target.numel() > len(target) or target.frac().any())
-        if spec.loss != "cross_entropy" or soft:
+        if spec.scored_as != "cross_entropy" or soft:
             return cls(whole=False)
+        target = read(target) if read else target
         labels, counts = target[target >= 0].long().unique(return_counts=True)
         return cls(classes=dict(zip(labels.tolist(), counts.tolist(), strict=True)))
 
@@ -111,12 +112,13 @@ class TargetCounts(BaseModel):
 class TargetCounter:
     """Adds the targets of the batches that pass through it to `counts`."""
 
-    def __init__(self, spec: DataSpec) -> None:
-        self._spec, self.counts = spec, TargetCounts()
+    def __init__(self, spec: DataSpec, labels: Labels | None) -> None:
+        self._spec, self._labels, self.counts = spec, labels, TargetCounts()
 
     def passing(self, batches: Iterable[Batch]) -> Iterator[Batch]:
         for batch in batches:
-            self.counts = self.counts.merged(TargetCounts.of(batch.target, self._spec))
+            counts = TargetCounts.of(batch.target, self._spec, self._labels)
+            self.counts = self.counts.merged(counts)
             yield batch
 
 

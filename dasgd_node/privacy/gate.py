@@ -32,7 +32,7 @@ class Fact(Enum):
     BUFFERS = "BatchNorm's running statistics, and the model's other buffers"
     SCORES = "mean losses and scores, test targets' counts or moments, and whether a step failed"
     TIMINGS = "how long this device's gradients and links take"
-    STATE = "the run's state, for a peer that is behind"
+    STATE = "the run's state, for a peer that is behind, and the verdict"
 
 
 class Gate:

@@ -80,6 +80,21 @@ def test_a_regression_is_compared_with_the_mean(tmp_path, signal, verdict):
     assert result["compared_with"] == pytest.approx({"test_loss": variance}, rel=1e-4)
 
 
+def test_a_models_own_loss_is_compared_with_guessing_the_labels_that_count(tmp_path):
+    class OwnLoss(nn.Linear):
+        def forward(self, inputs, labels):
+            logits = super().forward(inputs)
+            return {"loss": nn.functional.cross_entropy(logits, labels), "logits": logits}
+
+    data = TensorDataset(torch.ones(400, 4), torch.tensor([0, 0, 0, 1, -100]).repeat(80))
+    document = ring(2, training={"iterations": 40})
+    result = simulated(
+        document, tmp_path, lambda _: Given(OwnLoss(4, 2), given_source((data, data)))
+    )
+    assert result["verdict"] == "no_better_than_guessing"
+    assert result["compared_with"]["test_accuracy"] == 0.75
+
+
 def test_a_loss_that_training_cannot_lower_ends_no_better_than_it_began(tmp_path):
     def flat(output, target):
         return 0 * output.sum() + target.float().mean()
