@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Annotated, Any
 
 import torch
@@ -12,6 +12,7 @@ from torch import Tensor
 from dasgd_node.node.record import Record
 from dasgd_node.node.replica import Replica
 from dasgd_node.node.state import Scores, State
+from dasgd_node.objective.guessing import Guess, TargetCounter, TargetCounts
 from dasgd_node.optim.sharding import statistics_piece
 from dasgd_node.optim.vectors import sketch
 from dasgd_node.privacy.gate import Fact, Gate
@@ -27,19 +28,22 @@ HALVED, HALVED_FROM = 3, 128
 INTERIM_TEST_SAMPLES = 2000
 # The untrained model needs only a rough score, and the first step waits for it.
 FIRST_TEST_SAMPLES = 250
+# A loss that has fallen by this share of that rough one is lower on any samples.
+PLAINLY_LOWER = 0.5
 # A sketch of x this wide gives its distance from the members' mean to within about a fifth.
 SKETCH_WIDTH = 17
+NEGLIGIBLE = 1e-9
 
-# A number of samples, and the means over them.
-Evaluated = tuple[int, Scores]
+# A number of samples, or of labels that count, and the means over them.
+Evaluated = tuple[float, Scores]
 
 
 class Metrics(BaseModel):
-    """Some members' means, each with the number of samples behind it."""
+    """Some members' means, each with the number of samples or labels behind it."""
 
     model_config = ConfigDict(allow_inf_nan=False)
 
-    means: dict[str, tuple[Annotated[int, Field(gt=0)], float]] = {}
+    means: dict[str, tuple[Annotated[float, Field(gt=0)], float]] = {}
     # The members that met a loss that is not finite.
     broken: list[str] = []
 
@@ -58,6 +62,8 @@ class Evaluation:
     # What is this peer's alone.
     own: Scores
     broken: list[str]
+    # With the final scores: what guessing would score, if that is known.
+    guess: Guess | None = None
 
 
 class Evaluator:
@@ -92,7 +98,8 @@ class Evaluator:
         tests = learner.samples.test(
             INTERIM_TEST_SAMPLES if iteration else FIRST_TEST_SAMPLES, share
         )
-        held = tested = None
+        held: Evaluated | None = None
+        tested: Evaluated | None = None
         average, first = self._replica.method.average(state.iterate), state.recovery.first_losses
         if average is not None and first:
             with learner.buffers_kept():
@@ -125,18 +132,31 @@ class Evaluator:
             lambda: self._replica.buffer_record().pack(),
             lambda data: self._replica.restore_buffers(Record.unpack(data)),
         )
-        return self._pooled(state, loss if finite else None, *self._scored_in_full(x), None)
+        held, tested, counts = self._scored_in_full(x)
+        result = self._pooled(state, loss if finite else None, held, tested, None)
+        counts = gate.pool(Fact.SCORES, counts, TargetCounts, TargetCounts.merged)
+        return replace(result, guess=counts.guess(state.ledger.spec))
+
+    def as_at_start(self, state: State[Any], x: Tensor, final: Scores) -> Scores:
+        """The `final` scores, or where the samples matter, x's on those of the first scores."""
+        first, learner = (state.ledger.first_scores or {}).get("test_loss"), self._learner
+        if first is None or final.get("test_loss", 0) < first - PLAINLY_LOWER * abs(first):
+            return final
+        tested = learner.evaluate(x, learner.samples.test(FIRST_TEST_SAMPLES))
+        return self._pooled(state, final.get("train_loss"), (0, {}), tested, None).scores
 
     def local_scores(self, x: Tensor) -> Scores:
         """What `final` finds at this peer. It makes no exchange."""
         return local(self._scored_in_full(x)[1])
 
-    def _scored_in_full(self, x: Tensor) -> tuple[Evaluated, Evaluated]:
+    def _scored_in_full(self, x: Tensor) -> tuple[Evaluated, Evaluated, TargetCounts]:
+        """On the held-out and the test samples, with the latter's targets."""
         learner = self._learner
-        held = learner.evaluate(x, learner.samples.held_out(), final=True)
+        counter = TargetCounter(learner.spec, learner.model.labels)
+        tested = learner.evaluate(x, counter.passing(learner.samples.test()), final=True)
         if not learner.samples.has_test:
-            return held, held
-        return held, learner.evaluate(x, learner.samples.test(), final=True)
+            return tested, tested, counter.counts
+        return learner.evaluate(x, learner.samples.held_out(), final=True), tested, counter.counts
 
     def _pool_statistics(self) -> bool:
         """Make BatchNorm's statistics the network's. False if this peer's own had overflowed."""
@@ -161,17 +181,23 @@ class Evaluator:
     ) -> Evaluation:
         """`x` is given if it may differ from the other members'."""
         # A held-out slice stands for all of its peer's samples.
-        samples = state.ledger.spec.samples[self._gate.me]
+        learner, samples = self._learner, state.ledger.spec.samples[self._gate.me]
+        held_a_row = held[0] / max(learner.samples.rows_held_out, 1)
         sketched = [] if x is None else sketch(x, SKETCH_WIDTH).nan_to_num_().tolist()
         parts: Mapping[str, Evaluated] = {
-            "train_": (samples, {"loss": math.nan if loss is None else loss}),
-            "held_out_": (samples, held[1]),
+            "train_": (
+                samples * learner.labels_a_row,
+                {"loss": math.nan if loss is None else loss},
+            ),
+            "held_out_": (samples * held_a_row, held[1]),
             "test_": tested,
             "x_": (1, {str(place): value for place, value in enumerate(sketched)}),
         }
         own = Metrics()
         for prefix, (count, means) in parts.items():
-            own.means |= {prefix + n: (count, m) for n, m in means.items() if math.isfinite(m)}
+            # A batch in which no label counts must still leave the network a training loss.
+            weight = count or NEGLIGIBLE
+            own.means |= {prefix + n: (weight, m) for n, m in means.items() if math.isfinite(m)}
             if not math.isfinite(means.get("loss", 0)):
                 own.broken = [self._gate.me]
         pooled = self._gate.pool(Fact.SCORES, own, Metrics, Metrics.merged)

@@ -18,21 +18,21 @@ Value = TypeVar("Value")
 class Fact(Enum):
     """What a release tells. Its name is the tag on the wire, and docs/privacy.md lists the same."""
 
-    SETTINGS = "the keys of `data`, and preprocessing from `model.weights` or earlier releases"
-    SIZES = "the number of people, the number and shape of the samples, and the number of outputs"
+    SETTINGS = "the keys of `data`, the loss, and preprocessing from `model.weights` or releases"
+    SIZES = "the numbers of people, samples, labels a sample and outputs, and the samples' shape"
     DIGESTS = "a SHA-256 digest of each data file"
     TARGETS = "whether the targets are words or whole numbers, and how many different ones"
     CLASSES = "the names of the classes"
     COLUMNS = "the name and kind of each column"
     CATEGORIES = "the common categories of each column, and whether it has gaps"
     MOMENTS = "means and variances of inputs and targets"
-    GRADIENTS = "gradients, or what local steps made of them, with BatchNorm's moments"
+    GRADIENTS = "gradients, or what local steps made of them, with BatchNorm's moments and drift"
     X = "this peer's weights"
     Y = "this peer's gradient, or its trackers y1 and y2"
     BUFFERS = "BatchNorm's running statistics, and the model's other buffers"
-    SCORES = "mean losses and scores, and whether a gradient was not finite"
+    SCORES = "mean losses and scores, test targets' counts or moments, and whether a step failed"
     TIMINGS = "how long this device's gradients and links take"
-    STATE = "the run's state, for a peer that is behind"
+    STATE = "the run's state, for a peer that is behind, and the verdict"
 
 
 class Gate:

@@ -20,6 +20,9 @@ class Algorithm(Section):
     r: float = Field(0.99, gt=0, lt=1, description="Line 16: the safety factor.")
     mixing_rounds: int = Field(10, ge=1, le=10_000, description="M: rounds of averaging by W.")
     initial_stepsize: Positive = 1e-3
+    max_stepsize: Positive | None = Field(
+        None, description="No step of `auto` is longer. Default: 0.01 with minibatches."
+    )
     decay: float | None = Field(
         None, ge=0, le=1, description="A baseline's stepsize is initial_stepsize / (t + 1)^decay."
     )
@@ -38,6 +41,10 @@ class Algorithm(Section):
             )
         # Written past pydantic, so that they stay unset and do not follow a change of name.
         vars(self).update({k: value for k, value in method.defaults.items() if k not in given})
+        if self.max_stepsize is not None and self.max_stepsize <= self.tau:
+            raise ValueError(
+                f"max_stepsize must be above tau ({self.tau:g}), or the run would stop at once"
+            )
         return self
 
     @property
@@ -46,9 +53,11 @@ class Algorithm(Section):
 
     @model_serializer(mode="wrap")
     def _used_keys(self, dump: Any) -> dict[str, Any]:
-        # Stored runs and comparisons of the self-tuning method list every key.
-        spec = self.spec
-        return {key: v for key, v in dump(self).items() if spec.reads(key) or spec.self_tuning}
+        # Stored runs and comparisons of the self-tuning method list every key but this one.
+        spec, keys = self.spec, dump(self)
+        if self.max_stepsize is None:
+            keys.pop("max_stepsize", None)
+        return {key: v for key, v in keys.items() if spec.reads(key) or spec.self_tuning}
 
 
 class Training(Section):
@@ -65,8 +74,16 @@ class Training(Section):
         "auto", description="`auto` lets large float32 models compute in bfloat16."
     )
     l2: float = Field(0, ge=0, description="Adds l2/2 * |x|^2 to the loss.")
-    loss: str | None = Field(None, description="cross_entropy, mse, bce or `module:function`.")
-    metric: str | None = Field(None, description="`module:function`, reported beside the loss.")
+    loss: str | None = Field(
+        None, description="cross_entropy, mse, bce, model or `module:function`."
+    )
+    step: str | None = Field(
+        None, description="`module:function` from (model, batch) to the loss, in place of `loss`."
+    )
+    ignore_index: int | None = Field(None, description="A label that does not count, beside -100.")
+    metric: str | dict[str, str] | None = Field(
+        None, description="`module:function`, or several by name, reported beside the loss."
+    )
     evaluate_every: Count | None = Field(None, description="Iterations between evaluations.")
     pace: Annotated[Literal["auto", "fixed"], AnyCase] | None = Field(
         None, description="`fixed` keeps `auto` from adapting to slow links and devices."
@@ -86,9 +103,25 @@ class Training(Section):
         if ":" in given:
             return given
         name = given.lower().replace("-", "_")
-        if name not in LOSSES:
-            raise ValueError(f"unknown loss '{given}'; {suggestion(name, LOSSES)}")
+        if name not in (known := (*LOSSES, "model")):
+            raise ValueError(f"unknown loss '{given}'; {suggestion(name, known)}")
         return name
+
+    @field_validator("metric", mode="wrap")
+    @classmethod
+    def _metric(cls, given: Any, check: Any) -> Any:
+        try:
+            metric = check(given)
+        except ValueError:
+            raise ValueError("give `module:function`, or names that each have one") from None
+        # Peers compare settings as text.
+        return dict(sorted(metric.items())) if isinstance(metric, dict) else metric
+
+    @property
+    def functions(self) -> list[str]:
+        """Each `module:function` that the section names."""
+        metrics = self.metric.values() if isinstance(self.metric, dict) else [self.metric]
+        return [name for name in (self.loss, self.step, *metrics) if name and ":" in name]
 
 
 class Network(Section):
