@@ -35,8 +35,8 @@ from dasgd_node.topology.settings import LOSSES
 
 log = logging.getLogger("dasgd")
 
-# A gradient g is scaled to g / (|g| + STABILITY), as in Bu et al. (2023).
-STABILITY = 0.01
+# A gradient g is scaled to g / (|g| + stability), as in Bu et al. (2023), who use this value.
+LEAST_STABILITY = 0.01
 # Norms are overstated by this factor, so that rounding cannot lift a scaled gradient above 1.
 NORM_MARGIN = 1 + 1e-5
 # A larger norm counts as infinite, since its square and its inverse leave float32's range.
@@ -75,6 +75,9 @@ class PrivateGradients:
         self._rows_a_pass = _rows_a_pass(model, read(trial.rows[:1]))
         # A user's collate function may pad or mix, so that a row depends on the rows beside it.
         stacked = getattr(examples, "collate", default_collate) is default_collate
+        # The made-up row has a public shape only if all rows have the same.
+        row = model.placed(made_up(read(trial.rows[:1]))) if stacked else None
+        self.stability = _stability(model, row, learner.spec.outputs)
         self.vectorised = stacked and len(rows) > 1 and self._vectorising_is_exact(rows, read)
 
     def sum(
@@ -164,7 +167,7 @@ class PrivateGradients:
         losses, gradients = per_person(loss, model.flat.parameters, data)
         norms = torch.stack([part.norms() for part in gradients.values()]).norm(dim=0)
         usable = (norms < MAX_NORM) & losses.isfinite()
-        factors = _factor(norms).where(usable, 0).to(model.dtype)
+        factors = self._factor(norms).where(usable, 0).to(model.dtype)
         dropped = None if usable.all() else (~usable).nonzero()[:, 0]
         sums = [
             gradients[p].weighted_sum(factors, dropped) if p in gradients else torch.zeros_like(p)
@@ -181,7 +184,7 @@ class PrivateGradients:
         # In blocks, since one long float32 sum loses small terms.
         norm = math.hypot(*torch.stack(torch._foreach_norm(gradient.split(2**12))).tolist())
         if norm < MAX_NORM and math.isfinite(loss):
-            return gradient.mul_(_factor(norm)), [loss]
+            return gradient.mul_(self._factor(norm)), [loss]
         return gradient.zero_(), []
 
     def _scores_together(self, batch: Batch, count: int) -> np.ndarray:
@@ -217,14 +220,30 @@ class PrivateGradients:
             enter_training(self._model.module)
         return together is not None and bool((together[0] - alone).norm() < TOLERANCE * len(rows))
 
+    def _factor(self, norm: Any) -> Any:
+        return 1 / (norm * NORM_MARGIN + self.stability)
+
     def _warn_once(self, error: Exception) -> None:
         if not self._warned:
             log.warning("people whose rows fail are left out: %s: %s", type(error).__name__, error)
         self._warned = True
 
 
-def _factor(norm: Any) -> Any:
-    return 1 / (norm * NORM_MARGIN + STABILITY)
+def _stability(model: PreparedModel, made_up_row: Batch | None, outputs: int | None) -> float:
+    """The length below which a gradient counts for less. It rests on nothing but public facts.
+
+    If all people counted alike, the many whom the model has nearly right would outvote a rare
+    class. That matters most with few classes, and with many the fuller use of the bound wins.
+    """
+    if made_up_row is None or not outputs:
+        return LEAST_STABILITY
+    _seed(0, model.device)
+    try:
+        usual = model.gradient(made_up_row, 1.0, bfloat16=False)[0].norm().item()
+    except Exception:
+        # Not every model takes made-up values.
+        return LEAST_STABILITY
+    return max(LEAST_STABILITY, min(1.0, usual) * min(1.0, 2 / outputs) ** 2)
 
 
 def _seed(seed: int, device: torch.device) -> None:

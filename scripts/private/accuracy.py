@@ -19,12 +19,13 @@ from scripts.suite.results import Results
 PEERS = [f"n{index}" for index in range(5)]
 LEVELS = ("trusted", 1, 3, 8)
 FOLDS = 4
-# By name: the R package that holds the table, and its target. Only the first has shaped the method.
+# By name: the R package that holds the table, and its target. The first two shaped the method.
 TABLES = {
     "penguins": ("palmerpenguins", "species"),
-    "Pima.te": ("MASS", "type"),
-    "credit_data": ("modeldata", "Status"),
     "mlc_churn": ("modeldata", "churn"),
+    "Pima.te": ("MASS", "type"),
+    "attrition": ("modeldata", "Attrition"),
+    "credit_data": ("modeldata", "Status"),
 }
 
 

@@ -72,7 +72,7 @@ class Site:
             loss = loss / len(rows)
             parts = torch.autograd.grad(loss, self.learner.flat.parameters, materialize_grads=True)
             gradient = torch.cat([part.to_dense().reshape(-1) for part in parts])
-            total = total + gradient / (gradient.double().norm() + 0.01)
+            total = total + gradient / (gradient.double().norm() + self.private.stability)
             losses.append(loss.item())
         return total, np.mean(losses)
 
