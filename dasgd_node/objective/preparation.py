@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from copy import deepcopy
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -179,6 +180,7 @@ def place_on_device(model: PreparedModel, setting: Setting) -> None:
     if model.dtype != torch.float32:
         widen(model.module, model.dtype)
     model.module.to(model.device)
+    model.measures = {name: _placed(measure, model) for name, measure in model.measures.items()}
 
 
 def take_trial_batch(model: PreparedModel, setting: Setting) -> None:
@@ -351,6 +353,16 @@ def made_up(batch: Batch) -> Batch:
         return torch.ones_like(leaf)
 
     return replace(batch.mapped(like), reread=None)
+
+
+def _placed(measure: Measure, model: PreparedModel) -> Measure:
+    """A loss or metric that holds tensors, such as class weights, is copied to the model's side."""
+    if not isinstance(measure, nn.Module):
+        return measure
+    tensors = [t for t in measure.state_dict().values() if t.is_floating_point()]
+    if all((t.device, t.dtype) == (model.device, model.dtype) for t in tensors):
+        return measure
+    return deepcopy(measure).to(model.device, model.dtype)
 
 
 def _trial_output(model: PreparedModel, setting: Setting) -> Tensor:

@@ -6,7 +6,7 @@ from safetensors.torch import load_file
 from torch import nn
 from torch.utils.data import Dataset, TensorDataset
 
-from dasgd_node import load_model
+from dasgd_node import load_model, simulate
 from dasgd_node.data.catalogue import given_source
 from dasgd_node.models import built_in
 from dasgd_node.objective.task import Given
@@ -180,3 +180,11 @@ def test_a_gpu_node_and_a_cpu_node_end_with_the_same_model(tmp_path):
     assert result["test_accuracy"] > 0.95
     assert summary(tmp_path / "n0")["device"] == "cuda:0"
     assert len({path.read_bytes() for path in tmp_path.glob("*/model.safetensors")}) == 1
+
+
+def test_a_loss_that_holds_weights_follows_the_model_and_is_left_as_it_was():
+    loss, inputs = nn.CrossEntropyLoss(torch.tensor([1.0, 3.0])), torch.randn(200, 2)
+    data = [(inputs, (inputs[:, 0] > 0).long())]
+    model = simulate(nn.Linear(2, 2), data, loss=loss, dtype="float64", batch_size="full", l2=1e-3)
+    assert (model.double()(inputs.double()).argmax(1) == data[0][1]).float().mean() > 0.85
+    assert loss.weight.dtype == torch.float32

@@ -38,13 +38,15 @@ def seeded():
 
 
 class Site:
-    def __init__(self, model, data, loss="cross_entropy", metric=None, mean=(), scale=1.0):
+    def __init__(
+        self, model, data, loss="cross_entropy", metric=None, mean=(), scale=1.0, outputs=None
+    ):
         local = given_source(data).open({})
         spec = DataSpec(
             preprocessing={},
             samples={"a": ROWS},
             shape=None,
-            outputs=None,
+            outputs=outputs,
             loss=loss if isinstance(loss, str) else "given",
             batch_size=8,
             target_mean=list(mean),
@@ -422,3 +424,13 @@ def test_a_model_whose_batchnorm_was_replaced_loads_and_predicts(tmp_path, name)
     assert predict(tmp_path, inputs.numpy(), model=like) == expected.argmax(1).tolist()
     load_weights(start := build(), saved, "the earlier run")
     assert torch.allclose(start.eval()(inputs), expected, atol=1e-3)
+
+
+def test_a_rare_class_is_not_outvoted():
+    """A sixth of the rows have the class to which the model gives 5%, so its logit must rise."""
+    model = nn.Linear(1, 2)
+    model.weight.data.zero_()
+    model.bias.data = torch.tensor([0.95, 0.05]).log()
+    data = torch.zeros(ROWS, 1), (torch.arange(ROWS) % 6 == 0).long()
+    gradient, _ = Site(model, data, outputs=2).sum(SINGLES)
+    assert gradient[-1] < 0 < gradient[-2]
