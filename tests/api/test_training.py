@@ -135,6 +135,8 @@ def test_ctrl_c_in_a_notebook_saves_and_the_same_call_resumes_bit_for_bit(tmp_pa
         if row["iteration"] == 5:
             os.kill(os.getpid(), signal.SIGINT)
 
+    # A shell starts its background jobs with this signal ignored.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     with pytest.raises(KeyboardInterrupt):
         join(tmp_path / "broken", interrupt)
     assert summary(tmp_path / "broken/me")["stop_reason"] == "interrupted"
