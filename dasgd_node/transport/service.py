@@ -48,6 +48,9 @@ class Service:
         handshake = _require_loaded(context, self.handshake)
         link = StreamLink()
         link.cancel = context.cancel
+        # Python awaits this thread when it exits, so the thread must not outlast the call.
+        if not context.add_callback(link.close):
+            return
         hello = read_hello(incoming, link, self._timeout)
         if hello.peer != peer:
             context.abort(Code.PERMISSION_DENIED, f"the certificate names {peer}, not the caller")

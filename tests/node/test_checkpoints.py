@@ -57,7 +57,7 @@ def test_a_stopped_and_resumed_run_equals_an_unbroken_one_bit_for_bit(tmp_path, 
 
 
 def test_nodes_stopped_by_sigterm_resume_bit_for_bit(devices, tmp_path):
-    document = noisy(count=2, loss="tests.problems:scripted_mse")
+    document = noisy(count=2, loss="tests.problems:scripted_mse", pace="fixed")
     nodes = devices(document)
     nodes.start(env={"SIGNAL": "SIGTERM", "SIGNAL_CALL": "50"})
     assert nodes.wait() == [130, 130]
