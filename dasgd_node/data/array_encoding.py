@@ -3,7 +3,7 @@
 from typing import Literal
 
 import torch
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, Field
 from torch import Tensor
 from torch.nn import functional
 
@@ -17,7 +17,9 @@ class ArrayEncoding(BaseModel):
     """Stored samples of `shape` become (value - mean) / deviation, with the channel first.
 
     Without a mean, values reach the model as they are. `white` is set where samples are pictures,
-    so that an image file can stand in for one. Standardised values are clipped at `limit`.
+    so that an image file can stand in for one: it is stretched with Pillow's filter `resize`. Grey
+    pictures of over 8 bits use `bits` of them, and without that are cut to the top 8 of 16.
+    Standardised values are clipped at `limit`.
     """
 
     model_config = ConfigDict(allow_inf_nan=False)
@@ -29,6 +31,8 @@ class ArrayEncoding(BaseModel):
     deviation: list[float] = []
     white: float | None = None
     limit: float | None = None
+    resize: Literal["bilinear", "bicubic"] = "bilinear"
+    bits: int | None = Field(None, ge=8, le=32)
 
     @property
     def layout(self) -> object:

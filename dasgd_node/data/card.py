@@ -16,7 +16,8 @@ OWN_CLASSES = "classes.json"
 CODE = "code"
 # The folder of a Hugging Face or timm model's settings and tokenizer.
 PRETRAINED = "pretrained"
-# Format 2 adds hashed categories and clipped inputs, which a reader of format 1 would pass over.
+# Format 2 adds hashed categories, clipped inputs, and pictures' depth and a choice of filter,
+# which a reader of format 1 would pass over.
 # Format 3 adds Hugging Face and timm models.
 FORMATS = (1, 2, 3)
 
@@ -26,7 +27,8 @@ def format_for(inputs: dict[str, Any] | None, name: str | None = None) -> int:
     if is_hub_name(name):
         return 3
     parts = [inputs, *inputs.get("columns", [])] if inputs else []
-    return 2 if any(part.get("limit") or part.get("spare") for part in parts) else 1
+    added = any(part.get(key) for part in parts for key in ("limit", "spare", "bits"))
+    return 2 if added or (inputs or {}).get("resize") == "bicubic" else 1
 
 
 class Card(BaseModel):
@@ -41,6 +43,8 @@ class Card(BaseModel):
     regression: bool
     classes: list[str] | None
     inputs: dict[str, Any] | None
+    # The column or array that was predicted. Older files do not say.
+    target: str | None = None
 
     @property
     def generates(self) -> bool:

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from statistics import fmean
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -82,23 +83,57 @@ def opened(file: str) -> Iterator[Image.Image]:
         raise InputError(f"cannot read the image {file}: {why}; replace or remove it") from None
 
 
-def decode(file: str, height: int, width: int, channels: int) -> np.ndarray:
-    """Upright, on white where it is transparent, and stretched to (height, width, channels)."""
+def decode(
+    file: str,
+    height: int,
+    width: int,
+    channels: int,
+    resize: str = "bilinear",
+    bits: int | None = None,
+) -> np.ndarray:
+    """Upright, on white where it is transparent, and stretched to (height, width, channels).
+
+    White is 255. A grey picture of which `bits` are in use keeps its levels, as fractions.
+    """
     with opened(file) as image:
-        # A JPEG decodes several times faster at a fraction of its size.
-        image.draft(None, (2 * max(height, width),) * 2)
-        ImageOps.exif_transpose(image, in_place=True)
-        if image.mode == "F":
-            raise ValueError("its pixels are floating-point numbers, which belong in an .npz file")
-        if image.mode.startswith("I"):
+        _load_upright(image, 2 * max(height, width))
+        if _is_deep(image):
             # Pillow's own conversion clips 16 bits to 8.
-            image = Image.fromarray((np.asarray(image) // 257).clip(0, 255).astype(np.uint8))
+            levels = np.asarray(image)
+            if bits:
+                image = Image.fromarray(levels.astype(np.float32) * (255 / (2**bits - 1)))
+            else:
+                image = Image.fromarray((levels // 257).clip(0, 255).astype(np.uint8))
         if image.has_transparency_data:
             white = Image.new("RGBA", image.size, "white")
             image = Image.alpha_composite(white, image.convert("RGBA"))
-        image = image.convert("L" if channels == 1 else "RGB")
-        pixels = np.asarray(image.resize((width, height), Image.Resampling.BILINEAR))
-    return pixels.reshape(height, width, channels)
+        if image.mode != "F":
+            image = image.convert("L" if channels == 1 else "RGB")
+        pixels = np.asarray(image.resize((width, height), Image.Resampling[resize.upper()]))
+    return np.broadcast_to(pixels.reshape(height, width, -1), (height, width, channels))
+
+
+def _load_upright(image: Image.Image, least_side: int) -> None:
+    # A JPEG decodes several times faster at a fraction of its size.
+    image.draft(None, (least_side, least_side))
+    ImageOps.exif_transpose(image, in_place=True)
+    if image.mode == "F":
+        raise ValueError("its pixels are floating-point numbers, which belong in an .npz file")
+
+
+def _is_deep(image: Image.Image) -> bool:
+    return image.mode.startswith("I")
+
+
+def _measure(file: str) -> tuple[int, int, int]:
+    """A picture's upright height and width, and the bits in use if it can have over 8, or 0."""
+    with opened(file) as image:
+        short, long = sorted(image.size)
+        _load_upright(image, 64)
+        bits = max(int(np.asarray(image).max()).bit_length(), 8) if _is_deep(image) else 0
+        # Cameras and scanners have 10, 12, 14 or 16 bits, and need not reach the top one.
+        bits += bits % 2
+        return (long, short, bits) if image.height > image.width else (short, long, bits)
 
 
 class ImageFiles:
@@ -115,8 +150,9 @@ class ImageFiles:
         self._files, self._targets = files, targets
         self._encoding, self._augment = encoding, augment
         channels, height, width = encoding.arranged(torch.empty(0, *encoding.shape)).shape[1:]
-        self._decode = partial(decode, height=height, width=width, channels=channels)
-        self._room = CACHE_BYTES // (channels * height * width)
+        sizes = {"height": height, "width": width, "channels": channels}
+        self._decode = partial(decode, **sizes, resize=encoding.resize, bits=encoding.bits)
+        self._room = CACHE_BYTES
         self._cache: dict[int, np.ndarray] = {}
         if workers is None:
             workers = torch.get_num_threads() if height * width >= THREADED_PIXELS else 0
@@ -129,8 +165,9 @@ class ImageFiles:
         wanted, encoding = rows.tolist(), self._encoding
         new = [row for row in wanted if row not in self._cache]
         fresh = dict(zip(new, self._map(self._decode, [self._files[r] for r in new]), strict=True))
-        if len(self._cache) + len(fresh) <= self._room:
+        if (needed := sum(pixels.nbytes for pixels in fresh.values())) <= self._room:
             self._cache |= fresh
+            self._room -= needed
         pixels = np.stack([fresh[row] if row in fresh else self._cache[row] for row in wanted])
         stored = torch.from_numpy(pixels)
         if encoding.white != 255:
@@ -148,6 +185,34 @@ class FolderContent:
     files: list[str]
     # The median height and width.
     size: tuple[int, int]
+    # The most bits in use among the pictures that have over 8, or 0.
+    bits: int
+
+
+@dataclass(frozen=True)
+class Pretraining:
+    """How pictures were read for a model's published weights, with white as 1."""
+
+    size: list[int]
+    channels: int
+    mean: list[float]
+    deviation: list[float]
+    resize: str | None
+
+    def encoding(self, size: Sequence[int] | None, channels: int | None) -> ArrayEncoding:
+        channels = channels or (1 if self.channels == 1 else 3)
+        mean, deviation = (
+            [255 * v for v in (part if len(part) == channels else [fmean(part)] * channels)]
+            for part in (self.mean, self.deviation)
+        )
+        return ArrayEncoding(
+            shape=[*(size or self.size), channels],
+            channel="last",
+            mean=mean,
+            deviation=deviation,
+            white=255,
+            resize="bicubic" if self.resize == "bicubic" else "bilinear",
+        )
 
 
 class ImageFolderSource(FileSource[FolderContent, ArrayEncoding]):
@@ -156,30 +221,31 @@ class ImageFolderSource(FileSource[FolderContent, ArrayEncoding]):
     def __init__(self, topology: Topology, peer_id: str) -> None:
         super().__init__(topology, peer_id)
         self.task = "classification"
-        root = topology.resolve(str(self.spec.path))
-        folders = [entry for entry in entries(root) if entry.is_dir()]
-        parts = {e.name.lower(): e.path for e in folders if _is_a_part(e.name.lower(), e.path)}
-        train, test = (next((parts[n] for n in names if n in parts), None) for names in _PARTS)
+        train, test = train_and_test(topology.resolve(str(self.spec.path)))
         if train:
             self.spec = self.spec.model_copy(update={"path": train, "test": self.spec.test or test})
         self.read_both(self._read)
 
     def agree_on_inputs(self, gate: Gate, counter: NoisyCounter | None) -> ArrayEncoding:
-        if self.topology.model.from_hub:
-            return self._as_pretrained()
         if counter:
-            # The pictures' own sizes are not public.
+            # The pictures' own sizes and depths are not public.
             name = self.topology.model.name
             side = 28 if name == "mnist-cnn" else 32 if name in BUILT_IN_MODELS else IMAGENET_SIDE
-            usual = np.array([side, side])
+            usual, bits = np.array([side, side]), 16
         else:
-            sizes = gate.share(Fact.SIZES, self.train.size, tuple[int, int])
-            usual = np.median(list(sizes.values()), axis=0)
-        size = self.spec.image_size or _size_for(self.topology.model, usual)
-        mean, deviation = SCALES[channels := self.spec.channels or 3]
-        return ArrayEncoding(
-            shape=[*size, channels], channel="last", mean=mean, deviation=deviation, white=255
-        )
+            own = *self.train.size, self.train.bits
+            measures = np.array(list(gate.share(Fact.SIZES, own, tuple[int, int, int]).values()))
+            usual, bits = np.median(measures[:, :2], axis=0), int(measures[:, 2].max())
+        if pretraining := self._pretraining():
+            encoding = pretraining.encoding(self.spec.image_size, self.spec.channels)
+        else:
+            size = self.spec.image_size or _size_for(self.topology.model, usual)
+            mean, deviation = SCALES[channels := self.spec.channels or 3]
+            encoding = ArrayEncoding(
+                shape=[*size, channels], channel="last", mean=mean, deviation=deviation, white=255
+            )
+        encoding.bits = bits or None
+        return encoding
 
     def examples(
         self, content: FolderContent, rows: np.ndarray, targets: Tensor, encoding: ArrayEncoding
@@ -187,17 +253,26 @@ class ImageFolderSource(FileSource[FolderContent, ArrayEncoding]):
         files = [content.files[row] for row in rows.tolist()]
         return ImageFiles(files, targets, encoding, self.spec.augment, self.spec.workers)
 
-    def _as_pretrained(self) -> ArrayEncoding:
-        """The size and scale that a timm model was trained with."""
-        files = ModelFiles.find(self.topology.model, self.topology.folder)
-        (own_channels, *size), *scales = files.image_inputs()
-        channels = self.spec.channels or (1 if own_channels == 1 else 3)
-        mean, deviation = (
-            [255 * v for v in (part if len(part) == channels else [fmean(part)] * channels)]
-            for part in scales
-        )
-        shape = [*(self.spec.image_size or size), channels]
-        return ArrayEncoding(shape=shape, channel="last", mean=mean, deviation=deviation, white=255)
+    def _pretraining(self) -> Pretraining | None:
+        model = self.topology.model
+        if model.from_hub:
+            files = ModelFiles.find(model, self.topology.folder)
+            (channels, *size), mean, deviation = files.image_inputs()
+            resize = files.config.get("pretrained_cfg", files.config).get("interpolation")
+            return Pretraining(size, channels, mean, deviation, resize)
+        if model.name not in TORCHVISION_MODELS or not (model.pretrained or model.weights):
+            return None
+        from torchvision.models import get_model_weights
+
+        published: Any = get_model_weights(model.name)
+        # A file that was downloaded by hand is known by its name.
+        by_file = {weights.url.rpartition("/")[2]: weights for weights in published}
+        weights = by_file.get(Path(model.weights).name) if model.weights else published.DEFAULT
+        if weights is None:
+            return None
+        stated = weights.transforms()
+        size = [stated.crop_size[0]] * 2
+        return Pretraining(size, 3, stated.mean, stated.std, stated.interpolation.value)
 
     def _read(self, folder: Path, training: bool) -> FolderContent:
         listing = entries(folder)
@@ -208,22 +283,21 @@ class ImageFolderSource(FileSource[FolderContent, ArrayEncoding]):
         if loose := [entry.name for entry in listing if is_image(entry.name) and entry.is_file()]:
             message = f"{folder}: {len(loose)} images in no class folder are left out ({loose[0]})"
             self.log(message, logging.WARNING)
-        digest, sizes = hashlib.sha256(), []
+        digest, measures = hashlib.sha256(), []
         start = len(str(folder))
         digest.update(os.fsencode("\n".join(file[start:] for file in files).replace(os.sep, "/")))
         for place in np.unique(np.linspace(0, len(files) - 1, INSPECTED).astype(int)):
-            decode(files[place], 8, 8, 3)
+            measures.append(_measure(files[place]))
             digest.update(Path(files[place]).read_bytes())
-            with opened(files[place]) as image:
-                sizes.append((image.height, image.width))
         names = [os.fsencode(name).decode(errors="replace").strip() for name in classes]
         members = np.repeat(np.arange(len(names)), list(map(len, classes.values())))
         target = Target(str(folder), pa.array(names).take(members), None)
-        height, width = np.median(sizes, axis=0).astype(int).tolist()
+        height, width, _ = np.median(measures, axis=0).astype(int).tolist()
+        bits = max(bits for *_, bits in measures)
         identities = Identities.by_position(len(files))
         if training:
             identities = Identities.of([fingerprints(map(_excerpt, files))])
-        return FolderContent(digest.hexdigest(), target, identities, files, (height, width))
+        return FolderContent(digest.hexdigest(), target, identities, files, (height, width), bits)
 
 
 def _excerpt(file: str) -> bytes:
@@ -235,6 +309,14 @@ def _excerpt(file: str) -> bytes:
             return size.to_bytes(8) + stream.read(EXCERPT_BYTES)
     except OSError as error:
         raise InputError(f"cannot read the image {file}: {error.strerror}") from None
+
+
+def train_and_test(root: Path) -> tuple[str | None, str | None]:
+    """The folders in `root` that hold class folders to train on and to test on, if it has any."""
+    folders = [entry for entry in entries(root) if entry.is_dir()]
+    parts = {e.name.lower(): e.path for e in folders if _is_a_part(e.name.lower(), e.path)}
+    train, test = (next((parts[n] for n in names if n in parts), None) for names in _PARTS)
+    return train, test
 
 
 def _is_a_part(name: str, folder: str) -> bool:
@@ -250,7 +332,7 @@ def _size_for(model: Model, usual: np.ndarray) -> list[int]:
     name = model.name or ""
     if name == "inception_v3":
         return [299, 299]
-    if name in TORCHVISION_MODELS and (model.pretrained or model.weights or "vit" in name):
+    if name in TORCHVISION_MODELS and (model.weights or "vit" in name):
         return [IMAGENET_SIDE] * 2
     longest = BUILT_IN_SIDE if name in BUILT_IN_MODELS else IMAGENET_SIDE
     pools_often = name in TORCHVISION_MODELS or name.startswith("cifar")

@@ -183,8 +183,10 @@ def _export_timm(model: nn.Module, card: Card, folder: Path) -> None:
             "use dasgd_node.load_model, or train with `freeze: backbone`"
         )
     # Pictures were stretched, not cropped.
-    reading = {"crop_pct": 1.0, "crop_mode": "squash", "interpolation": "bilinear"}
-    if (inputs := card.inputs or {}).get("mean"):
+    inputs = card.inputs or {}
+    resize = inputs.get("resize", "bilinear")
+    reading = {"crop_pct": 1.0, "crop_mode": "squash", "interpolation": resize}
+    if inputs.get("mean"):
         white = inputs["white"] or 1
         reading["mean"] = [value / white for value in inputs["mean"]]
         reading["std"] = [value / white for value in inputs["deviation"]]

@@ -1,16 +1,22 @@
 """Image folders, .npz files and augmentation."""
 
+import json
+
 import numpy as np
 import pytest
 import torch
+import torchvision
 from PIL import Image
 
 import dasgd_node
 from dasgd_node.data import image_folders
 from dasgd_node.data.batches import BatchSampler
+from dasgd_node.data.card import Card
 from dasgd_node.data.image_folders import decode
+from dasgd_node.data.new_inputs import new_inputs
 from dasgd_node.errors import InputError
-from tests.data.sites import agreed, network, write_image
+from dasgd_node.topology.reading import parse_topology
+from tests.data.sites import Members, ThreadGate, agreed, network, privately, write_image
 from tests.harness import ring, simulated
 
 FOLDER = {"name": "image-folder"}
@@ -90,6 +96,85 @@ def test_deep_transparent_and_turned_images_look_as_a_viewer_shows_them(tmp_path
     turned.save(tmp_path / "turned.png", exif=exif)
     seen = {path.stem: decode(str(path), 2, 2, 1).ravel().tolist() for path in tmp_path.iterdir()}
     assert seen == {"deep": [128] * 4, "clear": [255] * 4, "turned": [0, 0, 255, 255]}
+
+
+def scans(folder, brightest):
+    """Two classes of 16-bit files that hold every level up to `brightest`."""
+    levels = (np.arange(4096) % (brightest + 1)).reshape(64, 64).astype(np.uint16)
+    for name, pixels in (("0", levels), ("1", levels.T)):
+        (folder / name).mkdir(parents=True)
+        Image.fromarray(pixels).save(folder / name / "scan.png")
+    return folder
+
+
+def saved_card(sites, folder):
+    (folder / "model.json").write_bytes(sites.tasks[0].exports(sites.spec)["model.json"])
+    return Card.read(folder)
+
+
+def test_twelve_bit_pictures_keep_their_levels_on_one_scale_at_all_peers(tmp_path):
+    paths = scans(tmp_path / "a", 4095), scans(tmp_path / "dim", 1000)
+    both = agreed(network(paths, FOLDER), tmp_path)
+    bright, dim = (both.everything(peer)[0][0, 0].flatten() for peer in (0, 1))
+    assert len(bright.unique()) == 4096
+    assert bright[-1].item() == pytest.approx((255 - 123.675) / 58.395)
+    assert torch.equal(bright[:1001], dim[:1001])
+    card = saved_card(both, tmp_path)
+    again = new_inputs(card, paths[0], None).examples.take(np.arange(2), False)[0]
+    assert card.format == 2 and torch.equal(again, both.everything()[0])
+
+
+def test_deep_pictures_keep_their_levels_under_privacy_without_being_measured(tmp_path):
+    data = FOLDER | {"image_size": 64, "classes": ["0", "1"]}
+    one = privately(network([scans(tmp_path / "a", 4095)], data, privacy={"epsilon": 3}), tmp_path)
+    assert one.spec.preprocessing["inputs"]["bits"] == 16
+    assert len(one.everything()[0][0, 0].unique()) == 4096
+
+
+@pytest.mark.parametrize("suffix", ["jpg", "tif"])
+def test_portrait_photos_are_measured_upright(tmp_path, suffix):
+    (exif := Image.Exif())[0x0112] = 6
+    for name in ("blue", "red"):
+        (tmp_path / "a" / name).mkdir(parents=True)
+        Image.new("RGB", (400, 200), name).save(tmp_path / f"a/{name}/0.{suffix}", exif=exif)
+    assert agreed(network(["a"], FOLDER), tmp_path).spec.shape == [3, 64, 32]
+
+
+@pytest.mark.parametrize(
+    ("name", "by_file", "side", "mean", "resize"),
+    [
+        ("efficientnet_v2_l", False, 480, 127.5, "bicubic"),
+        ("vit_h_14", False, 518, 123.675, "bicubic"),
+        ("efficientnet_b1", True, 240, 123.675, "bilinear"),
+        ("resnet18", False, 224, 123.675, "bilinear"),
+    ],
+)
+def test_pretrained_weights_bring_their_own_size_mean_and_filter(
+    tmp_path, name, by_file, side, mean, resize
+):
+    file = torchvision.models.get_model_weights(name).DEFAULT.url.rpartition("/")[2]
+    model = {"name": name} | ({"weights": file} if by_file else {"pretrained": True})
+    document = network([colours(tmp_path / "a", ["blue", "red"])], FOLDER, model=model)
+    source = image_folders.ImageFolderSource(parse_topology(document, tmp_path), "n0")
+    encoding = source.agree_on_inputs(ThreadGate(Members(["n0"]), "n0"), None)
+    assert (encoding.shape, encoding.resize) == ([side, side, 3], resize)
+    assert encoding.mean[0] == pytest.approx(mean)
+
+
+@pytest.mark.parametrize("resize", ["bilinear", "bicubic", None])
+def test_pictures_are_resized_with_the_recorded_filter_and_older_files_mean_bilinear(
+    tmp_path, resize
+):
+    one = agreed(network([colours(tmp_path / "a", ["blue", "red"])], FOLDER), tmp_path)
+    stored = saved_card(one, tmp_path).model_dump()
+    assert (stored["format"], stored["inputs"].pop("resize")) == (1, "bilinear")
+    stored["inputs"] |= {"mean": []} | ({"resize": resize} if resize else {})
+    (tmp_path / "model.json").write_text(json.dumps(stored))
+    picture = Image.fromarray(np.random.RandomState(0).randint(256, size=(30, 20, 3), dtype="u1"))
+    picture.save(file := tmp_path / "new.png")
+    seen = new_inputs(Card.read(tmp_path), file, None).examples.take(np.arange(1), False)[0]
+    expected = picture.resize((8, 8), Image.Resampling[(resize or "bilinear").upper()])
+    assert np.array_equal(seen[0].movedim(0, -1), expected)
 
 
 def test_augmentation_varies_with_the_iteration_alone_and_spares_evaluation(tmp_path):
