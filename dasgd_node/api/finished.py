@@ -1,6 +1,7 @@
 """Using a finished run."""
 
 import os
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +9,7 @@ from torch import nn
 
 from dasgd_node.api.isolation import isolated_from_caller
 from dasgd_node.errors import InputError
+from dasgd_node.models.answers import Threshold
 from dasgd_node.models.prediction import Predictor
 from dasgd_node.node.folder import MODEL
 from dasgd_node.topology.data import Decimal
@@ -34,15 +36,32 @@ def load_model(run: Location, *, model: nn.Module | None = None) -> nn.Module:
 
 
 def predict(
-    run: Location, inputs: Any, *, model: nn.Module | None = None, decimal: Decimal | None = None
+    run: Location,
+    inputs: Any,
+    *,
+    model: nn.Module | None = None,
+    decimal: Decimal | None = None,
+    probabilities: bool = False,
+    threshold: Threshold | None = None,
+    keep: str | Sequence[str] = (),
 ) -> list[Any]:
     """One prediction a sample, in the order of `inputs`: a class label or a number.
 
     `inputs` is a CSV, image or NumPy file, a folder or list of images, a list of dicts, a
     DataFrame or an array. It is preprocessed as the run's own data was. A text model also takes
     a JSON Lines file or a list of texts, and a language model answers with what follows each.
+
+    With `probabilities`, or columns of `inputs` to `keep`, each sample gets a dict of the columns
+    that `dasgd predict` writes. `threshold` is the probability from which the second of two
+    classes is predicted, or `{class: probability}`.
     """
+    from dasgd_node.models.predicted_columns import PREDICTION, predicted_columns
+
+    keep = [keep] if isinstance(keep, str) else list(keep)
     with isolated_from_caller():
         predictor = Predictor(weights_of(run), model)
-        examples = predictor.read(inputs, decimal).examples
-        return [prediction for prediction, _ in predictor.answers(examples)]
+        samples = predictor.read(inputs, decimal, keep)
+        columns = predicted_columns(predictor, samples, probabilities, threshold, keep)
+    if not (probabilities or keep):
+        return columns[PREDICTION]
+    return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]

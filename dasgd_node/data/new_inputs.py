@@ -5,8 +5,8 @@ import io
 import math
 import os
 import re
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +17,7 @@ import torch
 from dasgd_node.data.array_encoding import ArrayEncoding
 from dasgd_node.data.card import Card
 from dasgd_node.data.columns import ColumnReader
-from dasgd_node.data.csv_file import parse_rows, parse_table, read_bytes
+from dasgd_node.data.csv_file import column_key, parse_rows, parse_table, read_bytes
 from dasgd_node.data.image_folders import ImageFiles, image_files, is_image
 from dasgd_node.data.npz import INPUTS, TARGETS, as_samples, pick, read_arrays
 from dasgd_node.data.source import Arrays, Examples
@@ -26,20 +26,41 @@ from dasgd_node.data.text import TextEncoding, TextRows, text_columns
 from dasgd_node.errors import InputError, blaming
 from dasgd_node.topology.data import Decimal
 
-_ARRAY_SUFFIXES = (".npz", ".npy")
+# What messages call samples that are in no file.
+GIVEN = "the input"
 
 
 @dataclass(frozen=True)
 class NewInputs:
-    """Samples with a dummy target. `names` say where each is from: its row, file or index."""
+    """Samples with a dummy target. `names` say where each is from: its row, file or index.
+
+    Samples from a table have a `reader` of all its columns.
+    """
 
     examples: Examples
+    where: str
     heading: str
     names: Sequence[int | str]
+    encoding: TableEncoding | ArrayEncoding | None = None
+    reader: ColumnReader | None = None
 
 
-def new_inputs(card: Card, given: Any, decimal: Decimal | None) -> NewInputs:
-    """`given` is a path, a list of image paths, a list of dicts, a DataFrame or an array."""
+def encoding_of(card: Card) -> TableEncoding | ArrayEncoding | None:
+    """How a run that is not on text read its samples, unless the user's code did."""
+    if not card.inputs:
+        return None
+    with blaming("the run's model.json is damaged"):
+        kind = TableEncoding if card.inputs.get("kind") == "table" else ArrayEncoding
+        return kind.model_validate(card.inputs)
+
+
+def new_inputs(
+    card: Card, given: Any, decimal: Decimal | None, others: Collection[str] = ()
+) -> NewInputs:
+    """`given` is a path, a list of image paths, a list of dicts, a DataFrame or an array.
+
+    Where a table of numbers stands for arrays, its columns `others` are no part of a sample.
+    """
     given = [given] if isinstance(given, str | os.PathLike | Mapping) else given
     if isinstance(given, list | tuple) and not given:
         raise InputError("there is nothing to predict")
@@ -50,22 +71,24 @@ def new_inputs(card: Card, given: Any, decimal: Decimal | None) -> NewInputs:
     pictured = any(path.is_dir() or is_image(path.name) for path in paths)
     if len(paths) > 1 and not pictured:
         raise InputError("give one CSV or NumPy file at a time")
-    with blaming("the run's model.json is damaged"):
-        saved = card.inputs or {}
-        table = TableEncoding.model_validate(saved) if saved.get("kind") == "table" else None
-        array = ArrayEncoding.model_validate(saved) if saved and not table else None
-    if table:
-        if pictured or any(path.suffix.lower() in _ARRAY_SUFFIXES for path in paths):
+    if isinstance(encoding := encoding_of(card), TableEncoding):
+        if pictured or any(is_array_file(path) for path in paths):
             raise InputError(f"this run was trained on CSV rows, and {paths[0]} is not a CSV file")
-        return _rows(table, paths[0] if paths else given, decimal)
+        return new_rows(encoding, paths[0] if paths else given, decimal)
     if pictured:
-        return _images(array, paths)
-    shape = array.shape if array else card.shape
-    values = _numbers_in(paths[0], decimal) if paths else _as_array(given)
-    return _arrays(array, shape, values, str(paths[0]) if paths else "the input")
+        return _images(encoding, paths)
+    shape, where = encoding.shape if encoding else card.shape, str(paths[0]) if paths else GIVEN
+    if paths and not is_array_file(paths[0]):
+        reader = ColumnReader(parse_table(read_bytes(paths[0]), where, ()), None, decimal)
+        return replace(_arrays(encoding, shape, _numbers_in(reader, others), where), reader=reader)
+    return _arrays(encoding, shape, _samples_in(paths[0]) if paths else as_array(given), where)
 
 
-def new_texts(card: Card, given: Any, tokenizer: Any) -> NewInputs:
+def is_array_file(path: Path) -> bool:
+    return path.suffix.lower() in (".npz", ".npy")
+
+
+def new_texts(card: Card, given: Any, tokenizer: Any, decimal: Decimal | None) -> NewInputs:
     """`given` is a CSV or JSON Lines file, a list of texts or of dicts, or a DataFrame."""
     with blaming("the run's model.json is damaged"):
         encoding = TextEncoding.model_validate(card.inputs)
@@ -79,30 +102,30 @@ def new_texts(card: Card, given: Any, tokenizer: Any) -> NewInputs:
         if len(names) > 1:
             raise InputError(f"this run takes pairs of texts; give dicts with the keys {names}")
         texts = [pa.array([text.strip() for text in given], pa.large_string())]
-        rows = list(range(len(given)))
+        rows, reader = list(range(len(given))), None
     else:
         if listed and isinstance(given[0], os.PathLike):
             if len(given) > 1:
                 raise InputError("give one CSV or JSON Lines file at a time")
             table = parse_rows(read_bytes(Path(given[0]).expanduser()), str(given[0]), names)
         else:
-            table = parse_table(_as_csv(given).encode(), "the input", names)
+            table, decimal = parse_table(_as_csv(given).encode(), GIVEN, names), decimal or "point"
         texts, rows = text_columns(table, names), table.rows.tolist()
-    return NewInputs(TextRows(texts, torch.zeros(len(rows)), tokenizer, encoding), "row", rows)
+        reader = ColumnReader(table, None, decimal or table.decimal)
+    examples = TextRows(texts, torch.zeros(len(rows)), tokenizer, encoding)
+    return NewInputs(examples, reader.table.file if reader else GIVEN, "row", rows, reader=reader)
 
 
-def _rows(encoding: TableEncoding, given: Any, decimal: Decimal | None) -> NewInputs:
+def new_rows(encoding: TableEncoding, given: Any, decimal: Decimal | None) -> NewInputs:
     names = [feature.name for feature in encoding.columns]
     if isinstance(given, Path):
         table = parse_table(read_bytes(given), str(given), names)
     else:
-        table = parse_table(_as_csv(given).encode(), "the input", names)
+        table = parse_table(_as_csv(given).encode(), GIVEN, names)
         decimal = decimal or "point"
-    rows = np.arange(len(table.rows))
-    examples = encoding.rows(
-        ColumnReader(table, encoding.missing, decimal), rows, torch.zeros(len(rows))
-    )
-    return NewInputs(examples, "row", table.rows.tolist())
+    rows, reader = np.arange(len(table.rows)), ColumnReader(table, encoding.missing, decimal)
+    examples = encoding.rows(reader, rows, torch.zeros(len(rows)))
+    return NewInputs(examples, table.file, "row", table.rows.tolist(), encoding, reader)
 
 
 def _as_csv(rows: Any) -> str:
@@ -131,33 +154,40 @@ def _images(encoding: ArrayEncoding | None, paths: list[Path]) -> NewInputs:
     files = [f for path in paths for f in (image_files(path) if path.is_dir() else [str(path)])]
     if not files:
         raise InputError(f"{paths[0]} holds no images")
-    return NewInputs(ImageFiles(files, torch.zeros(len(files)), encoding), "file", files)
+    examples = ImageFiles(files, torch.zeros(len(files)), encoding)
+    return NewInputs(examples, str(paths[0]), "file", files, encoding)
 
 
-def _as_array(given: Any) -> np.ndarray:
+def as_array(given: Any) -> np.ndarray:
     with blaming("the input must be a path or an array"):
         return given.numpy(force=True) if isinstance(given, torch.Tensor) else np.asarray(given)
 
 
-def _numbers_in(path: Path, decimal: Decimal | None) -> np.ndarray:
-    if path.suffix.lower() in _ARRAY_SUFFIXES:
-        arrays = read_arrays(path)
-        for found in (pick(arrays, INPUTS, "test"), pick(arrays, INPUTS, "train")):
-            if found is not None:
-                return found
-        if len(arrays) != 1:
-            raise InputError(f"{path} needs an array `x`; it has {list(arrays)}")
-        return next(iter(arrays.values()))
-    table = parse_table(read_bytes(path), str(path), ())
+def _samples_in(path: Path) -> np.ndarray:
+    arrays = read_arrays(path)
+    if (found := pick(arrays, INPUTS, part_of(arrays))) is not None:
+        return found
+    if len(arrays) != 1:
+        raise InputError(f"{path} needs an array `x`; it has {list(arrays)}")
+    return next(iter(arrays.values()))
+
+
+def part_of(arrays: dict[str, np.ndarray]) -> str:
+    """An archive that has a test set stands for that."""
+    return "train" if pick(arrays, INPUTS, "test") is None else "test"
+
+
+def _numbers_in(reader: ColumnReader, others: Collection[str]) -> np.ndarray:
+    table, path = reader.table, reader.table.file
     # pandas numbers the columns that have no names.
     numbered = list(table.columns) == list(map(str, range(len(table.columns))))
     if not numbered and all(re.fullmatch(r"[-+]?[.,]?\d[-+\d.,e]*", key) for key in table.columns):
         raise InputError(f"{path} needs a header row above its numbers")
-    numbers = ColumnReader(table, None, decimal).numbers
-    columns = [cells for key, cells in table.columns.items() if key not in TARGETS]
+    spared = {*TARGETS, *map(column_key, others)}
+    columns = [cells for key, cells in table.columns.items() if key not in spared]
     if not columns:
         raise InputError(f"{path} has only a target column")
-    return np.stack([numbers.read(cells, "correct it") for cells in columns], axis=1)
+    return np.stack([reader.numbers.read(cells, "correct it") for cells in columns], axis=1)
 
 
 def _arrays(
@@ -171,4 +201,4 @@ def _arrays(
             raise InputError(f"{where} has samples of shape {found}, and the run takes {shape}")
         samples = samples.reshape(-1, *shape)
     examples = Arrays((samples, torch.zeros(len(samples))), encoding.inputs if encoding else None)
-    return NewInputs(examples, "sample", range(len(samples)))
+    return NewInputs(examples, where, "sample", range(len(samples)), encoding)

@@ -1,6 +1,6 @@
 """A finished run's model, applied to new samples."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
@@ -16,6 +16,7 @@ from dasgd_node.data.factories import borrowing
 from dasgd_node.data.hub import ModelFiles, loading
 from dasgd_node.data.source import Examples
 from dasgd_node.errors import InputError, blaming
+from dasgd_node.models.answers import Answers, Quantities, Rule, Threshold, rule_for
 from dasgd_node.models.blueprint import Blueprint, read_weights
 from dasgd_node.models.devices import pick_device, widen
 from dasgd_node.models.normalisation import match_saved_norms
@@ -69,21 +70,36 @@ class Predictor:
             match_saved_norms(self.model, saved)
             self.model.load_state_dict(for_loading(self.model, saved))
 
-    def read(self, given: Any, decimal: Decimal | None) -> "NewInputs":
-        """New samples, encoded as the run's own were. Only this needs Arrow."""
-        from dasgd_node.data.new_inputs import new_inputs, new_texts
+    @property
+    def reads_text(self) -> bool:
+        return bool(self.files and not self.files.is_timm)
 
-        if self.files and not self.files.is_timm:
-            return new_texts(self.card, given, self.files.tokenizer())
-        return new_inputs(self.card, given, decimal)
+    @property
+    def takes_indexes(self) -> bool:
+        return any(isinstance(m, nn.Embedding | nn.EmbeddingBag) for m in self.model.modules())
+
+    def read(
+        self, given: Any, decimal: Decimal | None, others: Collection[str] = ()
+    ) -> "NewInputs":
+        """New samples, encoded as the run's own were, with a warning if they are unlike those.
+
+        `others` are columns that the caller has a use for. Only this method needs Arrow.
+        """
+        from dasgd_node.data.new_inputs import new_inputs, new_texts
+        from dasgd_node.models.drift import warn_of_drift
+
+        if self.files and self.reads_text:
+            return new_texts(self.card, given, self.files.tokenizer(), decimal)
+        inputs = new_inputs(self.card, given, decimal, others)
+        warn_of_drift(inputs)
+        return inputs
 
     def outputs(self, examples: Examples) -> Iterator[Tensor]:
         """The model's raw outputs, a batch at a time."""
         device = pick_device("auto", self._dtype, 0)
         widen(self.model, self._dtype)
         model, rows = self.model.to(device), np.arange(len(examples))
-        indexes = any(isinstance(m, nn.Embedding | nn.EmbeddingBag) for m in model.modules())
-        size = BATCH_TEXTS
+        size, indexes = BATCH_TEXTS, self.takes_indexes
         if arrays := next(in_chunks(examples, rows[:1], 1)).args:
             size = min(max(BATCH_VALUES // arrays[0].numel(), 1), BATCH_SAMPLES)
         for batch in in_chunks(examples, rows, size):
@@ -94,38 +110,28 @@ class Predictor:
                 output = batch.to(device, self._dtype).through(model).cpu()
             yield output
 
-    def answers(self, examples: Examples) -> Iterator[tuple[Any, Any]]:
-        """Each sample's prediction, and the probability that the model gives it (or None)."""
-        if self.card.generates:
-            yield from ((text, None) for text in self._continuations(cast("TextRows", examples)))
-            return
-        classes = self.card.classes
-        for output in self.outputs(examples):
-            output = output.flatten() if output.numel() == len(output) else output
-            # Under the user's own loss, nothing says that a lone output is a logit.
-            unknown = output.ndim == 1 and self.card.loss != "bce" and not classes
-            if self.card.regression or unknown:
-                # Through text, so that float32 shows the digits it has and no more.
-                values = output.numpy().astype(str).astype(float).tolist()
-                yield from ((value, None) for value in values)
-                continue
-            if output.ndim > 2:
-                raise InputError(
-                    f"the model's output for a sample has shape {tuple(output.shape[1:])}, which "
-                    "is no single class; apply the model from dasgd_node.load_model yourself"
-                )
-            if output.ndim == 1 or self.card.loss == "bce":
-                chosen, probability = (output > 0).long(), output.abs().sigmoid()
-            else:
-                # The user's own model may have more outputs than there are classes.
-                probability, chosen = output[:, : len(classes or []) or None].softmax(1).max(1)
-            labels = chosen.tolist()
-            if classes and chosen.ndim == 1:
-                labels = [classes[place] for place in labels]
-            yield from zip(labels, probability.tolist(), strict=True)
+    def answers(
+        self, inputs: "NewInputs", threshold: Threshold | None = None
+    ) -> tuple[Rule, Answers]:
+        """The answers for all samples, and the rule that gave them."""
+        outputs = self.outputs(inputs.examples)
+        rule = rule_for(self.card, first := next(outputs), threshold)
+        with blaming("the model's outputs differ in shape"):
+            output = torch.cat([first, *outputs])
+        # A logit of minus infinity rules a class out.
+        wrong = output.isnan() | output.isposinf() if self.card.classes else ~output.isfinite()
+        if wrong.any():
+            name = inputs.names[int(wrong.nonzero()[0, 0])]
+            raise InputError(
+                f"{inputs.where}, {inputs.heading} {name}: the model's output is not a finite "
+                "number; look for an extreme value there"
+            )
+        # In single precision, sure answers would all have a probability of exactly 1.
+        return rule, rule(output if isinstance(rule, Quantities) else output.double())
 
-    def _continuations(self, texts: "TextRows") -> Iterator[str]:
+    def continuations(self, inputs: "NewInputs") -> Iterator[str]:
         """What follows each text, by the likeliest token each time. A long text loses its start."""
+        texts = cast("TextRows", inputs.examples)
         device, tokenizer = pick_device("auto", self._dtype, 0), texts.tokenizer
         model: Any = self.model.to(device, self._dtype)
         room = getattr(model.config, "max_position_embeddings", None) or tokenizer.model_max_length

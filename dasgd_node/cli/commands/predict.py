@@ -3,21 +3,41 @@
 import csv
 import io
 import sys
-from argparse import ArgumentParser, Namespace
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from pathlib import Path
+from typing import Any
 
 
 def configure(parser: ArgumentParser) -> None:
-    parser.add_argument("folder", type=Path, metavar="DIR/ID", help="a peer's folder of the run")
+    add_finished_model(parser)
     parser.add_argument(
         "inputs",
         type=Path,
         nargs="+",
         metavar="INPUT",
-        help="a CSV, JSON Lines, .npz or .npy file, or images and folders of them",
+        help="a table, a JSON Lines, .npz or .npy file, or images and folders of them",
     )
     parser.add_argument(
-        "--decimal", choices=("point", "comma"), help="the CSV's decimal mark, where in doubt"
+        "--probabilities", action="store_true", help="add a column probability_CLASS for each class"
+    )
+    parser.add_argument(
+        "--keep",
+        action="append",
+        default=[],
+        metavar="COLUMN",
+        help="copy this column of the input, such as an identifier; may be repeated",
+    )
+    add_decimal(parser)
+
+
+def add_finished_model(parser: ArgumentParser) -> None:
+    """What `predict`, `evaluate` and `export` all take."""
+    parser.add_argument("folder", type=Path, metavar="DIR/ID", help="a peer's folder of the run")
+    parser.add_argument(
+        "--threshold",
+        type=_threshold,
+        metavar="[CLASS=]P",
+        help="predict CLASS, or the second of two classes, where its probability is at least P",
     )
     parser.add_argument(
         "--model",
@@ -26,19 +46,35 @@ def configure(parser: ArgumentParser) -> None:
     )
 
 
+def add_decimal(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--decimal", choices=("point", "comma"), help="the CSV's decimal mark, where in doubt"
+    )
+
+
+def _threshold(typed: str) -> float | dict[str, float]:
+    name, _, number = (part.strip() for part in typed.rpartition("="))
+    try:
+        least = float(number.replace(",", ".").removesuffix("%")) / (100 if "%" in number else 1)
+    except ValueError:
+        raise ArgumentTypeError(f"'{typed}' is not like 0.2 or CLASS=0.2") from None
+    return {name: least} if name else least
+
+
 def run(arguments: Namespace) -> None:
     from dasgd_node.api.finished import weights_of
     from dasgd_node.launch.comparison.spreadsheet import cell
+    from dasgd_node.models.predicted_columns import PROBABILITY, predicted_columns
     from dasgd_node.models.prediction import Predictor
 
     predictor = Predictor(weights_of(arguments.folder), factory=arguments.model)
-    inputs = predictor.read(arguments.inputs, arguments.decimal)
+    inputs = predictor.read(arguments.inputs, arguments.decimal, arguments.keep)
     # All answers come first, so that a bad image halfway leaves no file that looks complete.
-    answers = list(predictor.answers(inputs.examples))
+    columns = predicted_columns(
+        predictor, inputs, arguments.probabilities, arguments.threshold, arguments.keep
+    )
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")
     writer = csv.writer(sys.stdout, lineterminator="\n")
-    sure = not (predictor.card.regression or predictor.card.generates)
-    writer.writerow([inputs.heading, "prediction", *["probability"] * sure])
-    for name, (prediction, probability) in zip(inputs.names, answers, strict=True):
-        writer.writerow([cell(name), cell(prediction), *[cell(probability, ".4f")] * sure])
+    writer.writerow(map(cell, columns))
+    writer.writerows(zip(*[[cell(v, ".4f" * (n == PROBABILITY)) for v in c] for n, c in columns.items()]))
