@@ -13,7 +13,7 @@ from dasgd_node.errors import (
 )
 
 if TYPE_CHECKING:
-    from dasgd_node.api.finished import load_model, predict
+    from dasgd_node.api.finished import evaluate, export, load_model, predict
     from dasgd_node.api.training import join, simulate
 
 __all__ = [
@@ -23,6 +23,8 @@ __all__ = [
     "Interrupted",
     "NetworkError",
     "StorageError",
+    "evaluate",
+    "export",
     "join",
     "load_model",
     "predict",
@@ -34,6 +36,8 @@ _LAZY = {
     "simulate": "training",
     "load_model": "finished",
     "predict": "finished",
+    "evaluate": "finished",
+    "export": "finished",
 }
 
 

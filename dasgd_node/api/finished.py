@@ -1,6 +1,7 @@
 """Using a finished run."""
 
 import os
+import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -8,10 +9,12 @@ from typing import Any
 from torch import nn
 
 from dasgd_node.api.isolation import isolated_from_caller
+from dasgd_node.data.card import Card
 from dasgd_node.errors import InputError
 from dasgd_node.models.answers import Threshold
+from dasgd_node.models.exporting import write_model
 from dasgd_node.models.prediction import Predictor
-from dasgd_node.node.folder import MODEL
+from dasgd_node.node.folder import MODEL, storing
 from dasgd_node.topology.data import Decimal
 
 Location = str | os.PathLike[str]
@@ -65,3 +68,59 @@ def predict(
     if not (probabilities or keep):
         return columns[PREDICTION]
     return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
+
+
+def evaluate(
+    run: Location,
+    data: Any,
+    *,
+    target: str | None = None,
+    model: nn.Module | None = None,
+    decimal: Decimal | None = None,
+    threshold: Threshold | None = None,
+) -> dict[str, Any]:
+    """A finished model's scores on labelled `data`, as `dasgd evaluate --json` prints them.
+
+    `data` is a table, list of dicts or DataFrame with the column `target`, an .npz file, a folder
+    of class folders, or a pair of anything that `predict` takes and its true answers.
+    """
+    from dasgd_node.models.scoring import as_json, scorecard_of
+
+    with isolated_from_caller():
+        predictor = Predictor(weights_of(run), model)
+        return as_json(scorecard_of(predictor, data, target, threshold, decimal))
+
+
+def export(
+    run: Location,
+    out: Location,
+    *,
+    model: nn.Module | None = None,
+    merge: bool = False,
+    threshold: Threshold | None = None,
+) -> None:
+    """Write ONNX if `out` ends in .onnx, and else a Hugging Face or timm model's folder."""
+    with isolated_from_caller():
+        write_export(run, Path(out).expanduser(), model, merge, threshold)
+
+
+def write_export(
+    run: Location,
+    out: Path,
+    model: nn.Module | str | None,
+    merge: bool,
+    threshold: Threshold | None,
+) -> str:
+    """Return how to use `out`, which appears whole or not at all. `model` may name a factory."""
+    weights = weights_of(run)
+    if os.path.lexists(out):
+        raise InputError(f"{out} exists, and export never overwrites; give a new name")
+    like, factory = (None, model) if isinstance(model, str) else (model, None)
+    predictor, card = Predictor(weights, like, factory), Card.read(weights.parent)
+    with storing(out):
+        out.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=".export-", dir=out.parent) as scratch:
+            draft = Path(scratch, out.name)
+            usage = write_model(predictor, card, draft, out, merge, threshold)
+            draft.rename(out)
+    return usage

@@ -44,17 +44,19 @@ class ArrayEncoding(BaseModel):
             return stored[:, None]
         return stored.movedim(-1, 1) if self.channel == "last" else stored
 
-    def inputs(self, stored: Tensor, training: bool, augment: Augmentation | None = None) -> Tensor:
+    def standardised(self, stored: Tensor, dtype: torch.dtype) -> Tensor:
         batch = self.arranged(stored)
         if self.mean:
-            dtype = torch.float64 if batch.element_size() > 1 else torch.float32
             mean, deviation = (
                 torch.tensor(values, dtype=dtype).view(-1, *[1] * (batch.ndim - 2))
                 for values in (self.mean, self.deviation)
             )
             batch = (batch.to(dtype) - mean).div_(deviation)
-        if self.limit:
-            batch = batch.clamp(-self.limit, self.limit)
+        return batch.clamp(-self.limit, self.limit) if self.limit else batch
+
+    def inputs(self, stored: Tensor, training: bool, augment: Augmentation | None = None) -> Tensor:
+        dtype = torch.float64 if stored.element_size() > 1 else torch.float32
+        batch = self.standardised(stored, dtype)
         if training and augment in ("crop", "standard"):
             batch = _shifted(batch)
         if training and augment in ("flip", "standard"):

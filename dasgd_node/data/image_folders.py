@@ -3,7 +3,7 @@
 import hashlib
 import logging
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -70,6 +70,20 @@ def image_files(folder: str | Path) -> Iterator[str]:
             yield from image_files(entry.path)
         elif is_image(entry.name):
             yield entry.path
+
+
+def class_folders(folder: Path, warn: Callable[[str], None]) -> tuple[list[str], pa.Array]:
+    """The images in a folder's subfolders, and the name of the subfolder that holds each."""
+    listing = entries(folder)
+    classes = {entry.name: list(image_files(entry.path)) for entry in listing if entry.is_dir()}
+    files = [file for members in classes.values() for file in members]
+    if not files:
+        raise InputError(f"{folder} has no images in class folders, such as cat/1.jpg")
+    if loose := [entry.name for entry in listing if is_image(entry.name) and entry.is_file()]:
+        warn(f"{folder}: {len(loose)} images in no class folder are left out ({loose[0]})")
+    names = [os.fsencode(name).decode(errors="replace").strip() for name in classes]
+    members = np.repeat(np.arange(len(names)), list(map(len, classes.values())))
+    return files, pa.array(names).take(members)
 
 
 @contextmanager
@@ -275,23 +289,14 @@ class ImageFolderSource(FileSource[FolderContent, ArrayEncoding]):
         return Pretraining(size, 3, stated.mean, stated.std, stated.interpolation.value)
 
     def _read(self, folder: Path, training: bool) -> FolderContent:
-        listing = entries(folder)
-        classes = {entry.name: list(image_files(entry.path)) for entry in listing if entry.is_dir()}
-        files = [file for members in classes.values() for file in members]
-        if not files:
-            raise InputError(f"{folder} has no images in class folders, such as cat/1.jpg")
-        if loose := [entry.name for entry in listing if is_image(entry.name) and entry.is_file()]:
-            message = f"{folder}: {len(loose)} images in no class folder are left out ({loose[0]})"
-            self.log(message, logging.WARNING)
+        files, labels = class_folders(folder, partial(self.log, level=logging.WARNING))
         digest, measures = hashlib.sha256(), []
         start = len(str(folder))
         digest.update(os.fsencode("\n".join(file[start:] for file in files).replace(os.sep, "/")))
         for place in np.unique(np.linspace(0, len(files) - 1, INSPECTED).astype(int)):
             measures.append(_measure(files[place]))
             digest.update(Path(files[place]).read_bytes())
-        names = [os.fsencode(name).decode(errors="replace").strip() for name in classes]
-        members = np.repeat(np.arange(len(names)), list(map(len, classes.values())))
-        target = Target(str(folder), pa.array(names).take(members), None)
+        target = Target(str(folder), labels, None)
         height, width, _ = np.median(measures, axis=0).astype(int).tolist()
         bits = max(bits for *_, bits in measures)
         identities = Identities.by_position(len(files))

@@ -122,6 +122,8 @@ def _place_of(name: str | None, classes: list[str]) -> int:
             )
         return 1
     for match_case in (True, False):
-        if (key := word_key(name, match_case)) in (keys := [word_key(c, match_case) for c in classes]):
+        if (key := word_key(name, match_case)) in (
+            keys := [word_key(c, match_case) for c in classes]
+        ):
             return keys.index(key)
     raise InputError(f"the model has no class '{name}'; {suggestion(name, classes):.300}")

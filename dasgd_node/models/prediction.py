@@ -63,9 +63,9 @@ class Predictor:
                 blueprint = Blueprint(spec, code, None if like is None else copied(like))
                 self.model = blueprint.build(0, card.shape, card.outputs).cpu().eval()
         saved = read_weights(weights)
-        self._dtype = torch.float32
+        self.dtype = torch.float32
         if any(tensor.dtype == torch.float64 for tensor in saved.values()):
-            self.model, self._dtype = self.model.double(), torch.float64
+            self.model, self.dtype = self.model.double(), torch.float64
         with blaming(f"{weights} does not fit the model"):
             match_saved_norms(self.model, saved)
             self.model.load_state_dict(for_loading(self.model, saved))
@@ -96,8 +96,8 @@ class Predictor:
 
     def outputs(self, examples: Examples) -> Iterator[Tensor]:
         """The model's raw outputs, a batch at a time."""
-        device = pick_device("auto", self._dtype, 0)
-        widen(self.model, self._dtype)
+        device = pick_device("auto", self.dtype, 0)
+        widen(self.model, self.dtype)
         model, rows = self.model.to(device), np.arange(len(examples))
         size, indexes = BATCH_TEXTS, self.takes_indexes
         if arrays := next(in_chunks(examples, rows[:1], 1)).args:
@@ -105,9 +105,9 @@ class Predictor:
         for batch in in_chunks(examples, rows, size):
             if arrays and not indexes and batch.args[0].dtype == torch.int64:
                 # Whole numbers typed by hand stand for real ones.
-                batch = replace(batch, args=(batch.args[0].to(self._dtype),))
+                batch = replace(batch, args=(batch.args[0].to(self.dtype),))
             with blaming("the model cannot take the input"), torch.no_grad():
-                output = batch.to(device, self._dtype).through(model).cpu()
+                output = batch.to(device, self.dtype).through(model).cpu()
             yield output
 
     def answers(
@@ -132,8 +132,8 @@ class Predictor:
     def continuations(self, inputs: "NewInputs") -> Iterator[str]:
         """What follows each text, by the likeliest token each time. A long text loses its start."""
         texts = cast("TextRows", inputs.examples)
-        device, tokenizer = pick_device("auto", self._dtype, 0), texts.tokenizer
-        model: Any = self.model.to(device, self._dtype)
+        device, tokenizer = pick_device("auto", self.dtype, 0), texts.tokenizer
+        model: Any = self.model.to(device, self.dtype)
         room = getattr(model.config, "max_position_embeddings", None) or tokenizer.model_max_length
         new = min(NEW_TOKENS, room // 2)
         for ids in texts.tokens(np.arange(len(texts)))["input_ids"]:

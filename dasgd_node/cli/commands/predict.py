@@ -4,6 +4,8 @@ import csv
 import io
 import sys
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from collections.abc import Iterable
+from itertools import repeat
 from pathlib import Path
 from typing import Any
 
@@ -52,6 +54,12 @@ def add_decimal(parser: ArgumentParser) -> None:
     )
 
 
+def write_utf8() -> None:
+    """Whatever the locale, which may have no bytes for a label."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")
+
+
 def _threshold(typed: str) -> float | dict[str, float]:
     name, _, number = (part.strip() for part in typed.rpartition("="))
     try:
@@ -73,8 +81,17 @@ def run(arguments: Namespace) -> None:
     columns = predicted_columns(
         predictor, inputs, arguments.probabilities, arguments.threshold, arguments.keep
     )
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")
+    write_utf8()
     writer = csv.writer(sys.stdout, lineterminator="\n")
     writer.writerow(map(cell, columns))
-    writer.writerows(zip(*[[cell(v, ".4f" * (n == PROBABILITY)) for v in c] for n, c in columns.items()]))
+    cells = (_cells(values, ".4f" * (name == PROBABILITY)) for name, values in columns.items())
+    writer.writerows(zip(*cells, strict=True))
+
+
+def _cells(values: list[Any], style: str) -> Iterable[Any]:
+    """A column's values are all of one type, and plain numbers need no care."""
+    from dasgd_node.launch.comparison.spreadsheet import cell
+
+    if isinstance(values[0], int | float):
+        return map(format, values, repeat(style)) if style else values
+    return map(cell, values, repeat(style))
