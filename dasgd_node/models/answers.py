@@ -122,8 +122,7 @@ def _place_of(name: str | None, classes: list[str]) -> int:
             )
         return 1
     for match_case in (True, False):
-        if (key := word_key(name, match_case)) in (
-            keys := [word_key(c, match_case) for c in classes]
-        ):
+        keys = [word_key(known, match_case) for known in classes]
+        if (key := word_key(name, match_case)) in keys:
             return keys.index(key)
     raise InputError(f"the model has no class '{name}'; {suggestion(name, classes):.300}")

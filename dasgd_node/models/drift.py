@@ -80,10 +80,10 @@ def _unseen(reader: ColumnReader, feature: Feature, match_case: bool | None) -> 
         return None
     counts = np.bincount(words.codes[unseen])
     commonest = np.argsort(-counts, kind="stable")[: np.count_nonzero(counts)][:6]
+    examples = _some([words.spellings[code] for code in commonest])
     return (
         f"{unseen.sum():,} of {len(unseen):,} rows, first row {cells.rows[unseen.argmax()]}, have "
-        f"a category that the model has not learnt ({_some([words.spellings[c] for c in commonest])})"
-        f"{known}"
+        f"a category that the model has not learnt ({examples}){known}"
     )
 
 

@@ -28,8 +28,9 @@ def write_model(
         return _write_onnx(predictor, card, path, threshold)
     if predictor.files is None:
         raise InputError(
-            f"for ONNX, name a file that ends in {ONNX_SUFFIX}; a folder export is for Hugging Face "
-            f"and timm models that a topology names, and this run's is {card.name or card.factory}"
+            f"for ONNX, name a file that ends in {ONNX_SUFFIX}; a folder export is for "
+            "Hugging Face and timm models that a topology names, and this run's is "
+            f"{card.name or card.factory}"
         )
     if threshold is not None:
         raise InputError(f"only an {ONNX_SUFFIX} file can hold a threshold")

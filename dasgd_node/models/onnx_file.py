@@ -54,7 +54,7 @@ class _Whole(nn.Module):
 
 
 def onnx_file(predictor: Predictor, card: Card, threshold: Threshold | None) -> OnnxFile:
-    """ONNX Runtime has given `predict`'s answers with it. `card` has the names that may be shared."""
+    """The file, once it has given `predict`'s answers. It takes its names from `card`."""
     inputs = _inputs_of(predictor)
     if lacking := [name for name in ("onnx", "onnxscript", "onnxruntime") if not find_spec(name)]:
         raise InputError(

@@ -113,7 +113,7 @@ class TableInputs(nn.Module):
         return torch.cat([part.double() for part in parts], 1).index_select(1, self._order)
 
     def made_up(self, count: int) -> tuple[Any, dict[str, np.ndarray]]:
-        """Rows as `predict` takes them and as the file does, with gaps, far values and new words."""
+        """Rows with gaps, far values and new words, for `predict` and for the file."""
         random = np.random.RandomState(0)
         typed: dict[str, list[Any]] = {}
         fed = {}
