@@ -17,7 +17,7 @@ import torch
 from dasgd_node.data.array_encoding import ArrayEncoding
 from dasgd_node.data.card import Card
 from dasgd_node.data.columns import ColumnReader
-from dasgd_node.data.csv_file import column_key, parse_rows, parse_table, read_bytes
+from dasgd_node.data.csv_file import Table, column_key, parse_rows, parse_table, read_bytes
 from dasgd_node.data.image_folders import ImageFiles, image_files, is_image
 from dasgd_node.data.npz import INPUTS, TARGETS, as_samples, pick, read_arrays
 from dasgd_node.data.source import Arrays, Examples
@@ -28,6 +28,7 @@ from dasgd_node.topology.data import Decimal
 
 # What messages call samples that are in no file.
 GIVEN = "the input"
+_NUMBERING = "# in the input"
 
 
 @dataclass(frozen=True)
@@ -109,7 +110,7 @@ def new_texts(card: Card, given: Any, tokenizer: Any, decimal: Decimal | None) -
                 raise InputError("give one CSV or JSON Lines file at a time")
             table = parse_rows(read_bytes(Path(given[0]).expanduser()), str(given[0]), names)
         else:
-            table, decimal = parse_table(_as_csv(given).encode(), GIVEN, names), decimal or "point"
+            table, decimal = _table_of(given, names), decimal or "point"
         texts, rows = text_columns(table, names), table.rows.tolist()
         reader = ColumnReader(table, None, decimal or table.decimal)
     examples = TextRows(texts, torch.zeros(len(rows)), tokenizer, encoding)
@@ -121,24 +122,25 @@ def new_rows(encoding: TableEncoding, given: Any, decimal: Decimal | None) -> Ne
     if isinstance(given, Path):
         table = parse_table(read_bytes(given), str(given), names)
     else:
-        table = parse_table(_as_csv(given).encode(), GIVEN, names)
+        table = _table_of(given, names)
         decimal = decimal or "point"
     rows, reader = np.arange(len(table.rows)), ColumnReader(table, encoding.missing, decimal)
     examples = encoding.rows(reader, rows, torch.zeros(len(rows)))
     return NewInputs(examples, table.file, "row", table.rows.tolist(), encoding, reader)
 
 
-def _as_csv(rows: Any) -> str:
+def _table_of(rows: Any, expected: Collection[str]) -> Table:
     """Rows in memory take the same path as a file's, numbered so that none is blank."""
     records = rows.to_dict("records") if hasattr(rows, "to_dict") else rows
     if not isinstance(records, Sequence) or not all(isinstance(r, Mapping) for r in records):
         raise InputError("this run takes a CSV file, a list of dicts or a pandas DataFrame")
     names = list(dict.fromkeys(name for record in records for name in record))
     writer = csv.writer(text := io.StringIO())
-    writer.writerow(["# in the input", *names])
+    writer.writerow([_NUMBERING, *names])
     for place, record in enumerate(records):
         writer.writerow([place, *(_written(record.get(name)) for name in names)])
-    return text.getvalue()
+    table = parse_table(text.getvalue().encode(), GIVEN, expected)
+    return replace(table, columns={k: c for k, c in table.columns.items() if k != _NUMBERING})
 
 
 def _written(value: Any) -> Any:

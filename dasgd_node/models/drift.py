@@ -25,6 +25,8 @@ WILD = 100
 # Values that are this many times smaller are in another unit, if so many different ones are.
 SHRUNK = 20
 FEWEST_SHRUNK = 10
+# Fewer will do where the mean is over two deviations from zero, as at most a fifth were near it.
+FEWEST_SHRUNK_FROM_AFAR = 3
 MOST_WARNINGS = 10
 # The values of an array that are looked at.
 INSPECTED = 1 << 20
@@ -115,7 +117,8 @@ def _off_scale(
     far = any((distances > by).sum() >= max(fewest, len(values) // 4 + 1) for fewest, by in FAR)
     small = SHRUNK * math.sqrt(np.square(values).mean()) < math.hypot(mean, deviation)
     trained = f"the training data had a mean of {mean:.4g} and a deviation of {deviation:.4g}"
-    if far or (small and len(np.unique(values)) >= FEWEST_SHRUNK):
+    enough = FEWEST_SHRUNK_FROM_AFAR if abs(mean) > 2 * deviation else FEWEST_SHRUNK
+    if far or (small and len(np.unique(values)) >= enough):
         return (
             f"the values run from {values.min():.4g} to {values.max():.4g}, and {trained}; "
             "if they are in another unit, convert them, or the predictions are wrong"

@@ -140,7 +140,7 @@ class TableInputs(nn.Module):
 
     def _port(self, feature: Feature) -> Port:
         if feature.spare:
-            return Port(feature.name, np.int64, f"the word's hash, below {BUCKETS}")
+            return Port(feature.name, np.int64, "the word's `bucket`, from docs/predicting.md")
         if feature.kind != "category":
             unit = "days since 1970" if feature.kind == "date" else "a number"
             return Port(feature.name, np.float64, f"{unit}, or NaN")

@@ -8,7 +8,7 @@ import torch
 
 import dasgd_node
 from dasgd_node import InputError
-from tests.cli.finished import OUTCOMES, finished, predicted
+from tests.cli.finished import DOSE, OUTCOMES, finished, predicted
 from tests.data.sites import patients, write_csv
 
 
@@ -62,12 +62,12 @@ def test_a_bare_threshold_is_for_the_second_of_two_classes(tmp_path):
 
 
 def test_kept_columns_stay_as_typed_and_stay_text(run, tmp_path):
-    ids = ["007", "=1+1", 'a, "b"', ""]
+    ids = ["007", "=1+1", 'a,\n"b"', ""]
     rows = [r | {"ID": i, "prediction": "old"} for r, i in zip(patients(4, 0), ids, strict=True)]
     file = write_csv(tmp_path / "new.csv", rows)
     found = predicted(run, file, "--keep", "id", "--keep", "prediction")
     assert list(found[0]) == ["row", "ID", "input_prediction", "prediction", "probability"]
-    assert [row["ID"] for row in found] == ["007", "'=1+1", 'a, "b"', ""]
+    assert [row["ID"] for row in found] == ["007", "'=1+1", 'a,\n"b"', ""]
     assert [row["ID"] for row in dasgd_node.predict(run, file, keep="ID")] == ids
 
 
@@ -105,6 +105,12 @@ def test_like_rows_and_an_honest_shift_get_no_warning(run, warned):
     older = [row | {"age": row["age"] + 25, "ward": "ICU"} for row in patients(300, 1)]
     for rows in (patients(1, 0), patients(300, 0), older):
         assert warned(run, rows) == []
+
+
+def test_a_few_small_values_are_enough_where_training_had_none(tmp_path, warned):
+    run = finished(tmp_path, {"kind": "table", "columns": [DOSE | {"deviation": 600}]}, [1])
+    assert warned(run, [{"dose": 2}]) == []
+    assert "another unit" in warned(run, [{"dose": grams} for grams in (1.5, 2, 2.4)])[0]
 
 
 def test_an_array_in_another_unit_is_named(tmp_path, warned):

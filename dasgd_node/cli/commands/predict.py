@@ -1,13 +1,16 @@
 """Apply a finished run to new rows, texts, images or arrays, and write CSV to standard output."""
 
-import csv
 import io
+import re
 import sys
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Iterable
 from itertools import repeat
 from pathlib import Path
 from typing import Any
+
+ROWS_AT_ONCE = 1 << 14
+_NEEDS_QUOTES = re.compile(r'[",\r\n]')
 
 
 def configure(parser: ArgumentParser) -> None:
@@ -71,7 +74,6 @@ def _threshold(typed: str) -> float | dict[str, float]:
 
 def run(arguments: Namespace) -> None:
     from dasgd_node.api.finished import weights_of
-    from dasgd_node.launch.comparison.spreadsheet import cell
     from dasgd_node.models.predicted_columns import PROBABILITY, predicted_columns
     from dasgd_node.models.prediction import Predictor
 
@@ -82,16 +84,29 @@ def run(arguments: Namespace) -> None:
         predictor, inputs, arguments.probabilities, arguments.threshold, arguments.keep
     )
     write_utf8()
-    writer = csv.writer(sys.stdout, lineterminator="\n")
-    writer.writerow(map(cell, columns))
-    cells = (_cells(values, ".4f" * (name == PROBABILITY)) for name, values in columns.items())
-    writer.writerows(zip(*cells, strict=True))
+    print(",".join(_cells(list(columns), "")))
+    for start in range(0, len(inputs.names), ROWS_AT_ONCE):
+        cells = (
+            _cells(values[start : start + ROWS_AT_ONCE], ".4f" * (name == PROBABILITY))
+            for name, values in columns.items()
+        )
+        print("\n".join(map(",".join, zip(*cells, strict=True))))
 
 
-def _cells(values: list[Any], style: str) -> Iterable[Any]:
-    """A column's values are all of one type, and plain numbers need no care."""
+def _cells(values: list[Any], style: str) -> Iterable[str]:
+    """Values of one type as CSV. By columns, this takes half the time of the module `csv`."""
+    import pyarrow as pa
+
     from dasgd_node.launch.comparison.spreadsheet import cell
 
-    if isinstance(values[0], int | float):
-        return map(format, values, repeat(style)) if style else values
-    return map(cell, values, repeat(style))
+    if isinstance(values[0], list):
+        return (cell(value, style) for value in values)
+    if isinstance(values[0], str):
+        return map({text: _quoted(cell(text)) for text in set(values)}.__getitem__, values)
+    if style:
+        return map(format, values, repeat(style))
+    return pa.array(values).cast(pa.string()).to_numpy(zero_copy_only=False).tolist()
+
+
+def _quoted(text: str) -> str:
+    return '"' + text.replace('"', '""') + '"' if _NEEDS_QUOTES.search(text) else text
