@@ -8,6 +8,7 @@ from typing import Any, get_args
 from pydantic import BaseModel
 from torch import nn
 
+from dasgd_node.data.catalogue import read_source
 from dasgd_node.data.datasets import given_source
 from dasgd_node.data.seeds import seed_everything
 from dasgd_node.errors import InputError, blaming
@@ -35,6 +36,19 @@ _FUNCTIONS = ("loss", "metric", "step")
 def is_section(data: Any) -> bool:
     """Whether `data` is a `data` section, or a name or path that stands for one."""
     return isinstance(data, str | os.PathLike | Mapping)
+
+
+def frames_in(data: Any, settings: Settings) -> tuple[Any, Any] | None:
+    """The DataFrames to train and to test on. Two with other columns may be (inputs, targets)."""
+
+    def is_frame(part: Any) -> bool:
+        return hasattr(part, "columns") and hasattr(part, "shape")
+
+    if is_frame(data):
+        return data, None
+    if not (isinstance(data, tuple) and len(data) == 2 and all(map(is_frame, data))):
+        return None
+    return data if "target" in settings or list(data[0].columns) == list(data[1].columns) else None
 
 
 def build_topology(
@@ -68,6 +82,12 @@ def build_topology(
     for place, peer in enumerate(document["peers"]):
         if is_section(data := own.get(place, own.get(str(peer.get("id"))))):
             peer["data"] = _data_section(data, settings)
+        elif frames_in(data, settings):
+            # Peers that are handed one DataFrame split it, as they would one path.
+            first = next(key for key, other in own.items() if other is data)
+            name = f"the DataFrame datasets[{first}]" if isinstance(first, int) else "the DataFrame"
+            section = _data_section({"name": "csv", "path": name}, settings)
+            peer["data"] = {**(peer.get("data") or {}), **section}
     return parse_topology(document, folder)
 
 
@@ -76,7 +96,9 @@ def given_to(
 ) -> Given:
     """One peer's objects. Training changes a model, so each peer gets a copy."""
     source = None
-    if data is not None and not is_section(data):
+    if frames := frames_in(data, settings):
+        source = read_source(topology, peer_id, frames)
+    elif data is not None and not is_section(data):
         spec = topology.data_of(topology.peer(peer_id))
         seed_everything(topology.training.seed)
         source = given_source(data, spec.workers, spec.limit)

@@ -44,8 +44,9 @@ def join(
     """Take part in a network as the peer `id`, and return the model that all peers trained.
 
     `model` is an nn.Module, which is copied, or a `model` section. `data` is a Dataset, a
-    DataLoader, (inputs, targets), (train, test), a path or a `data` section. Either may be left
-    to the topology. With `out`, the run is kept in `out/id`, and the same call resumes it.
+    DataLoader, a DataFrame, (inputs, targets), (train, test), a path or a `data` section. Either
+    may be left to the topology.
+    With `out`, the run is kept in `out/id`, and the same call resumes it.
     `on_metrics` is handed each iteration's row, and `on_finish` the summary. `settings` are the
     topology's sections, the keys of its `training` and `network`, and `target`.
     """

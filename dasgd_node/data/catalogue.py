@@ -1,5 +1,7 @@
 """From a `data` section to a source."""
 
+from typing import Any
+
 from dasgd_node.data.datasets import given_source
 from dasgd_node.data.factories import load_function
 from dasgd_node.data.public import public_source
@@ -13,8 +15,11 @@ from dasgd_node.topology.schema import Topology
 __all__ = ["given_source", "read_source"]
 
 
-def read_source(topology: Topology, peer_id: str) -> Source:
-    """Read one peer's data. Only the user's own files need Arrow, so it is imported for them."""
+def read_source(topology: Topology, peer_id: str, frames: tuple[Any, Any] | None = None) -> Source:
+    """Read one peer's data. Only the user's own files need Arrow, so it is imported for them.
+
+    `frames` are DataFrames that take the place of a table's training and test files.
+    """
     spec = topology.data_of(topology.peer(peer_id)).overridden(None)
     seed, index, count = topology.training.seed, topology.ids.index(peer_id), len(topology.ids)
     if spec.factory:
@@ -28,11 +33,11 @@ def read_source(topology: Topology, peer_id: str) -> Source:
     if spec.name in ROW_KINDS and topology.model.from_hub:
         from dasgd_node.data.text import TextSource
 
-        return TextSource(topology, peer_id)
+        return TextSource(topology, peer_id, frames)
     if spec.name == "csv":
         from dasgd_node.data.tables import CsvSource
 
-        return CsvSource(topology, peer_id)
+        return CsvSource(topology, peer_id, frames)
     if spec.name == "image-folder":
         from dasgd_node.data.image_folders import ImageFolderSource
 

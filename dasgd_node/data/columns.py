@@ -1,74 +1,26 @@
-"""What kind each column of a table is, and the little that a peer may tell of it."""
+"""The values in a table's columns, and the little that a peer may tell of them."""
 
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Literal
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from pydantic import BaseModel
 
-from dasgd_node.data.csv_file import Cells, Table, column_key, mask
-from dasgd_node.data.moments import FEWEST_PEOPLE, Moments
+from dasgd_node.data.cells import Cells, Table, mask
+from dasgd_node.data.kinds import IN_DOUBT, INPUT_KINDS, Kind, kind_of, rank_as_person
+from dasgd_node.data.moments import FEWEST_PEOPLE, Moments, wild_cells
 from dasgd_node.data.people import People, number_keys
-from dasgd_node.data.quantities import (
-    LOOKS_LIKE_A_DATE,
-    NumberReader,
-    looks_numeric,
-    parse_dates,
-    sample_of,
-)
+from dasgd_node.data.quantities import NumberReader, parse_dates
 from dasgd_node.data.words import Categorical, text_keys
 from dasgd_node.errors import InputError
 from dasgd_node.topology.data import Decimal
 
-Kind = Literal["number", "date", "category", "identifier", "person", "empty"]
-
-INPUT_KINDS = ("number", "date", "category")
-# Unless its name settles it, a column identifies people only with this many different values,
-# and with at most this many rows for each, on average.
-FEWEST_TO_INFER = 10
-MOST_ROWS_TO_INFER = 50
 MAX_CATEGORIES = 1000
-# More different values than this make a column free text, without counting each.
-MAX_SPELLINGS = 50_000
-# Up to this many different codes or sizes, such as `A101` or `16 GB`, are ordinary categories.
-MANY_VALUES = 12
-MAX_CATEGORY_LENGTH = 60
-MAX_CATEGORY_WORDS = 5
 MISSING = ("na", "n/a", "#n/a", "nan", "null", "?", "<na>")
 # In a column of words these may be categories.
 MISSING_NUMBER = ("none", "-", "--", ".")
-# The rank of an identifier that repeats, but too much to be taken for people.
-_IN_DOUBT = 2
-_NAME_OF_A_KEY = re.compile(
-    r"(.*[ .-])?(id|uuid|guid|ssn|mrn|iban|phone)|id .*|index|unnamed: \d+|row ?number"
-    r"|(patient|customer|user|account|phone|record|serial) ?(id|no\.?|number)"
-)
-# These may also head a quantity, such as a budget for `email`.
-_NAME_OF_TEXT = re.compile(
-    r"((first|last|full|sur|user|patient|customer) ?)?name|(home |street |e-?mail |ip )?address"
-    r"|(.* )?e-?mail|notes?|comments?|remarks?"
-)
-_PERSON = re.compile(r"patient|customer|client|user|subject|person|employee|student|member")
-_NUMBERED = r"(id|no\.?|nr|num|number|code|key|ref|name|uuid)"
-_NAME_OF_A_SURE_PERSON = re.compile(rf"(patient|person|participant|subject) ?{_NUMBERED}|mrn|ssn")
-_NAME_OF_A_PERSON = re.compile(
-    rf"({_PERSON.pattern}|participant|respondent|individual|donor|subj|pat) ?{_NUMBERED}?"
-    r"|pid|uid|mrn|ssn"
-)
-# What many people have in common, however much its values look like identifiers.
-_NAME_OF_A_THING = re.compile(
-    r"\b(site|hospital|clinic|cent(er|re)|facility|lab|ward|unit|department|school|store|shop"
-    r"|branch|region|country|state|county|city|zip|post(al)?|product|item|sku|model|category|class"
-    r"|label|type|diagnosis|icd|drug|procedure|batch|note|comment|remark)(s|id|code|\d+)?\b"
-    r"|^code$|^(first|last|sur) ?name$"
-)
-_FRACTION = r"^-?\d*[.,]\d*[1-9]\d*$"
-_CODE = r"\d{3}|@"
-_WITH_UNIT = r"^-?\d[\d.,]* ?(?P<unit>[^\d\s.,]{1,6})$"
 
 
 class ColumnKind(BaseModel):
@@ -82,6 +34,8 @@ class ColumnSummary(ColumnKind):
     """All that leaves a trusted device about one column."""
 
     gaps: bool = False
+    # Whether wild cells were left out of the moments.
+    wild: bool = False
     moments: Moments = Moments()
     categories: list[str] = []
 
@@ -99,6 +53,8 @@ class ColumnReader:
         self.table, self._missing, self._private = table, missing, private
         self.numbers = NumberReader(table, decimal, private)
         self._words: dict[str, tuple[Categorical, np.ndarray]] = {}
+        self._filled: dict[str, np.ndarray] = {}
+        self._wild: dict[str, np.ndarray] = {}
         self._quantities: dict[tuple[str, Kind], np.ndarray] = {}
 
     def present(self, cells: Cells, numeric: bool) -> np.ndarray:
@@ -106,38 +62,38 @@ class ColumnReader:
         usual = MISSING + MISSING_NUMBER * numeric
         marks = ["", *(usual if self._missing is None else map(str.lower, self._missing))]
         lowered = pc.ascii_lower(cells.text)
-        return ~mask(pc.is_in(lowered, pa.array(marks, lowered.type)))
+        absent = mask(pc.is_in(lowered, listed := pa.array(marks, lowered.type)))
+        return ~(absent | self.numbers.among(cells.text, listed) if self._missing else absent)
+
+    def filled(self, cells: Cells) -> np.ndarray:
+        """Which cells of a whole column hold a value, if it is one of numbers."""
+        if cells.name not in self._filled:
+            self._filled[cells.name] = self.present(cells, numeric=True)
+        return self._filled[cells.name]
 
     def kind(self, cells: Cells) -> Kind:
-        name = _plain_name(cells)
-        if not len(text := cells.where(self.present(cells, numeric=True)).text):
-            return "empty"
-        sample, keyed = sample_of(text), _NAME_OF_A_KEY.fullmatch(name)
-        # `phone` may only say whether there is one.
-        flag = len(sample.unique()) <= 2 and _is_short(sample) and not name.endswith("id")
-        if looks_numeric(text):
-            fractions = _share(sample, _FRACTION) > 0.5
-            return "identifier" if keyed and not flag and not fractions else "number"
-        if (keyed or _NAME_OF_TEXT.fullmatch(name)) and not flag:
-            return "identifier"
-        if _share(sample, LOOKS_LIKE_A_DATE) > 0.5:
-            return "date"
-        _refuse_units(cells, sample.unique())
-        return "identifier" if _identifies(name, text) else "category"
+        return kind_of(cells.where(self.filled(cells)))
 
     def quantities(self, cells: Cells, kind: Kind) -> np.ndarray:
         """A column of numbers or dates, with NaN where it has none."""
         if (cells.name, kind) not in self._quantities:
             values = np.full(len(cells.text), np.nan)
-            if (present := self.present(cells, numeric=True)).any():
+            if (present := self.filled(cells)).any():
                 filled = cells.where(present)
-                mend = "correct it, or list the column under data.categorical or data.ignore"
+                mend = (
+                    "correct it, list it under data.missing, or list the column under "
+                    "data.categorical or data.ignore"
+                )
                 read = parse_dates(filled) if kind == "date" else self.numbers.read(filled, mend)
-                if (huge := np.abs(read) > 1e100).any():
-                    raise filled.error(int(huge.argmax()), "is too large to be a measurement")
                 values[present] = read
             self._quantities[cells.name, kind] = values
         return self._quantities[cells.name, kind]
+
+    def wild(self, cells: Cells, kind: Kind) -> np.ndarray:
+        """Which of a column's numbers or dates would spoil its scale."""
+        if cells.name not in self._wild:
+            self._wild[cells.name] = wild_cells(self.quantities(cells, kind))
+        return self._wild[cells.name]
 
     def words(self, cells: Cells) -> tuple[Categorical, np.ndarray]:
         """A column of words, and which of its spellings stand for a missing value."""
@@ -166,39 +122,47 @@ class ColumnReader:
     def group_keys(self, cells: Cells, match_case: bool | None) -> np.ndarray:
         """64 bits for each row's identifier, and 0 where it is missing."""
         keys = text_keys(cells.text if match_case else pc.utf8_lower(cells.text))
-        return keys * self.present(cells, numeric=True)
+        return keys * self.filled(cells)
 
     def person_column(self, kinds: Mapping[str, Kind]) -> str | None:
         """The key of the column that identifies people, if one of `kinds` seems to."""
-        ranked = [
-            (rank, key)
-            for key, kind in kinds.items()
-            if (rank := self._rank_as_person(self.table.columns[key], kind))
-        ]
+        ranked = []
+        for key, kind in kinds.items():
+            cells = self.table.columns[key]
+            if rank := rank_as_person(cells.where(self.filled(cells)), kind, len(cells.text)):
+                ranked.append((rank, key))
         if not ranked:
             return None
         (sureness, different), key = min(ranked)
         # Under privacy, a wrong guess would protect each row and not each person.
-        if sureness == _IN_DOUBT and self._private:
+        if sureness == IN_DOUBT and self._private:
             cells = self.table.columns[key]
             raise InputError(
                 f"{cells.file}: the column '{cells.name}' may say whose row it is, but has only "
                 f"{different:,} values in {len(cells.text):,} rows; under privacy, set data.group "
                 "to the column that does, or to none"
             )
-        return None if sureness == _IN_DOUBT else key
+        return None if sureness == IN_DOUBT else key
 
     def summary(
         self, cells: Cells, kind: Kind, people: People, listed: bool, match_case: bool | None
     ) -> ColumnSummary:
-        """`listed` says that the user has called the column categorical."""
+        """`listed` says that the user has vouched for the column's values."""
         if kind not in INPUT_KINDS:
             return ColumnSummary(name=cells.name, kind=kind, gaps=kind == "empty")
         if kind != "category":
             values = self.quantities(cells, kind)
-            filled = ~np.isnan(values)
-            moments = Moments.of(values[filled, None], people.count(filled))
-            return ColumnSummary(name=cells.name, kind=kind, gaps=not filled.all(), moments=moments)
+            gaps = np.isnan(values)
+            wild = np.zeros_like(gaps) if listed else self.wild(cells, kind)
+            usual = ~(gaps | wild)
+            moments = Moments.of(values[usual, None], people.count(usual))
+            return ColumnSummary(
+                name=cells.name,
+                kind=kind,
+                gaps=bool(gaps.any()),
+                wild=bool(wild.any()),
+                moments=moments,
+            )
         words = self.categories(cells, match_case)
         holders = dict(zip(words.spellings, words.holders(people).tolist(), strict=True))
         gaps = holders.pop("", 0) > 0
@@ -207,63 +171,3 @@ class ColumnReader:
         if not listed and 2 * sum(holders[word] for word in common) < sum(holders.values()):
             common = []
         return ColumnSummary(name=cells.name, kind=kind, gaps=gaps, categories=sorted(common))
-
-    def _rank_as_person(self, cells: Cells, kind: Kind) -> tuple[int, int] | None:
-        """Lowest for the likeliest: by its name, and then for the column with the fewest values."""
-        name = _plain_name(cells)
-        named = _NAME_OF_A_PERSON.fullmatch(name)
-        if kind in ("date", "empty") or not (named or kind == "identifier"):
-            return None
-        if not named and _NAME_OF_A_THING.search(name):
-            return None
-        text = cells.where(self.present(cells, numeric=True)).text
-        sample = sample_of(text)
-        if _is_prose(sample) or _share(sample, _FRACTION) > 0.5:
-            return None
-        different = len(text.unique())
-        if named:
-            fewest = 2 if _NAME_OF_A_SURE_PERSON.fullmatch(name) else FEWEST_TO_INFER
-            if different >= fewest:
-                return 0, different
-        elif different >= FEWEST_TO_INFER and len(text) <= MOST_ROWS_TO_INFER * different:
-            return (1, different) if different < len(text) else None
-        return (_IN_DOUBT, different) if kind == "identifier" and different < len(text) else None
-
-
-def _plain_name(cells: Cells) -> str:
-    return column_key(re.sub(r"(?<=[a-z])(?=I[Dd]$)", " ", cells.name))
-
-
-def _share(text: pa.Array, pattern: str) -> float:
-    return float(mask(pc.match_substring_regex(text, pattern)).mean())
-
-
-def _refuse_units(cells: Cells, different: pa.Array) -> None:
-    """`12 kg` would pass for free text. The unit cannot be dropped: another site may write lb."""
-    if len(different) > MANY_VALUES and _share(different, _WITH_UNIT) > 0.5:
-        units = pc.extract_regex(different, _WITH_UNIT).drop_null().field("unit").unique()
-        if len(units) <= 3:
-            raise cells.error(
-                int(mask(pc.match_substring_regex(cells.text, _WITH_UNIT)).argmax()),
-                "is a number with a unit; keep only the numbers, "
-                "or list the column under data.categorical or data.ignore",
-            )
-
-
-def _is_short(text: pa.Array) -> bool:
-    return bool(pc.max(pc.utf8_length(text)).as_py() <= len("false"))
-
-
-def _is_prose(text: pa.Array) -> bool:
-    long = np.asarray(pc.utf8_length(text)) > MAX_CATEGORY_LENGTH
-    wordy = np.asarray(pc.count_substring(text, " ")) >= MAX_CATEGORY_WORDS
-    return bool((long | wordy).mean() > 0.5)
-
-
-def _identifies(name: str, text: pa.Array) -> bool:
-    """Whether words are free text or stand for individuals, even if each recurs."""
-    if len(different := text.unique()) > MAX_SPELLINGS:
-        return True
-    coded = _share(different, _CODE) > 0.5
-    personal = _PERSON.fullmatch(name) and not _is_short(different)
-    return bool(_is_prose(different) or personal or (coded and len(different) > MANY_VALUES))

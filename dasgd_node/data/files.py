@@ -12,6 +12,7 @@ from pydantic import ValidationError
 from torch import Tensor
 
 from dasgd_node.data.card import CARD, Card
+from dasgd_node.data.cells import column_key
 from dasgd_node.data.noisy_counts import NoisyCounter, as_private
 from dasgd_node.data.people import Identities, drawn_rows, drawn_rows_by_class, own_rows
 from dasgd_node.data.source import Examples, LocalData, Source
@@ -73,6 +74,18 @@ class FileSource(Source, Generic[Content, Encoding]):
         if self.spec.classes:
             self.task = "classification"
 
+    @property
+    def target_name(self) -> str | None:
+        """The column or array that is predicted."""
+        return self.spec.target
+
+    def compare(self, gate: Gate, classes: list[str] | None) -> dict[str, Any]:
+        """Refuse sites whose values plainly differ, and return what the run keeps of that."""
+        return {}
+
+    def require_as_before(self, preprocessing: dict[str, Any]) -> None:
+        """Refuse data that has changed since the run began, if it now means something else."""
+
     def agree_on_inputs(self, gate: Gate, counter: NoisyCounter | None) -> Encoding:
         """There is a `counter` under privacy, and then it alone may look at the samples."""
         raise NotImplementedError
@@ -89,9 +102,10 @@ class FileSource(Source, Generic[Content, Encoding]):
                 raise InputError("data.classes names a class twice; drop one, or set match_case")
             return declared
         if counter:
-            return noisy_classes(counter, self.train.target, self.task, self.spec.match_case)
+            target, case = self.train.target, self.spec.match_case
+            return noisy_classes(counter, target, self.task, case, self.target_name)
         targets = [(c.target, c.identities.linked) for c in (self.train, self.test) if c]
-        return agree_on_classes(gate, targets, self.task, self.spec.match_case)
+        return agree_on_classes(gate, targets, self.task, self.spec.match_case, self.target_name)
 
     def describe_task(self, classes: list[str] | None) -> str:
         return f"classification into {len(classes)} classes" if classes else "regression"
@@ -108,10 +122,11 @@ class FileSource(Source, Generic[Content, Encoding]):
         return self.train.target.own_names(classes, self.spec.match_case)
 
     def shared_settings(self) -> dict[str, str]:
-        return {key: str(getattr(self.spec, key)) for key in _SAME_EVERYWHERE}
+        keys = {key: str(getattr(self.spec, key)) for key in _SAME_EVERYWHERE}
+        return keys | {"target": column_key(self.target_name or "unset")}
 
     def agree(self, gate: Gate, emulated: bool = False) -> dict[str, Any]:
-        counter, private = None, as_private(gate)
+        counter, private, digests = None, as_private(gate), {}
         self._log_people(private is not None)
         if private:
             copies = self._copies_by_path(emulated)
@@ -120,11 +135,16 @@ class FileSource(Source, Generic[Content, Encoding]):
             people = self.train.identities[rows].people
             counter = NoisyCounter.among(private, rows, people)
         else:
-            copies = self._copies_by_digest(gate)
+            own = self.train.digest, self.test.digest if self.test else ""
+            copies = _copies(digests := gate.share(Fact.DIGESTS, own, tuple[str, str]))
+        inputs = self.agree_on_inputs(gate, counter)
         classes = self.agree_on_classes(gate, counter)
-        inputs, classes = self._inherited(gate, self.agree_on_inputs(gate, counter), classes)
+        compared = self.compare(gate, classes)
+        inputs, classes = self._inherited(gate, inputs, classes)
         self.log(f"the task is {self.describe_task(classes)}")
-        return {
+        return compared | {
+            "target": self.target_name,
+            "digests": {peer: list(both) for peer, both in digests.items()},
             "inputs": inputs.model_dump(mode="json"),
             "classes": classes,
             # For each peer, the first that holds the same training data, and the same test data.
@@ -135,6 +155,7 @@ class FileSource(Source, Generic[Content, Encoding]):
         }
 
     def open(self, preprocessing: dict[str, Any]) -> LocalData:
+        self._recognise(preprocessing)
         encoding = self.encoding_type.model_validate(preprocessing["inputs"])
         classes, private = preprocessing["classes"], preprocessing.get("private", False)
         place, test_place = map(self._place, preprocessing["copies"])
@@ -171,14 +192,30 @@ class FileSource(Source, Generic[Content, Encoding]):
     def _seed(self) -> int:
         return self.topology.training.seed
 
+    def _recognise(self, preprocessing: dict[str, Any]) -> None:
+        """Hold this start's target and files against those that the run began with."""
+        then, now = preprocessing.get("target", self.target_name), self.target_name
+        if column_key(then or "") != column_key(now or ""):
+            raise InputError(
+                f"data.target is '{now}', but the run began with '{then}'; "
+                "change it back, or start a new run with another --out"
+            )
+        digests = preprocessing.get("digests", {}).get(self.peer_id, ())
+        files = (self.train, self.spec.path), (self.test, self.spec.test)
+        for digest, (content, path) in zip(digests, files, strict=False):
+            if digest != (content.digest if content else ""):
+                if content is self.train:
+                    self.require_as_before(preprocessing)
+                self.log(
+                    f"{path or 'the test data'} has changed since the run began, so its scores may "
+                    "mislead; to learn from the data as it is now, start with another --out",
+                    logging.WARNING,
+                )
+
     def _place(self, firsts: list[int]) -> tuple[int, int]:
         """This peer's number among those that hold the same content, and how many do."""
         me = self.topology.ids.index(self.peer_id)
         return firsts[:me].count(firsts[me]), firsts.count(firsts[me])
-
-    def _copies_by_digest(self, gate: Gate) -> list[list[int]]:
-        own = self.train.digest, self.test.digest if self.test else ""
-        return _copies(gate.share(Fact.DIGESTS, own, tuple[str, str]))
 
     def _copies_by_path(self, emulated: bool) -> list[list[int]]:
         """Digests are withheld, so only one machine's paths or `partition` can tell."""

@@ -1,19 +1,26 @@
 """Means and spreads over all peers: pooled exactly, or estimated from noisy histograms."""
 
 import logging
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 from pydantic import BaseModel, ConfigDict
 from scipy.special import ndtr, ndtri, softmax
 
+from dasgd_node.data.comparison import noisy_unit_problems
 from dasgd_node.data.noisy_counts import NoisyCounter
+from dasgd_node.data.problems import Problems
 from dasgd_node.privacy.gate import Fact
 
 # No mean, variance or category leaves a device unless this many of its people stand behind it.
 FEWEST_PEOPLE = 5
 # Inputs that a noisy estimate has standardised are clipped here, in case it is poor.
 LIMIT = 4.0
+# A cell is wild if it lies this many times the others' range beyond them, and if such cells make
+# the deviation this many times as large. Its column is then clipped at WILD_LIMIT.
+WILD_RANGES = 10
+WILD_SPREAD = 3
+WILD_LIMIT = 6.0
 # Magnitudes are counted by sign and by power of two, from 2**-OCTAVES to 2**OCTAVES.
 OCTAVES = 100
 _ZERO, _GAP = 4 * OCTAVES + 2, 4 * OCTAVES + 3
@@ -67,6 +74,21 @@ class Moments(BaseModel):
         return np.where(spread > 1e-12 * np.abs(self.mean), spread, 1.0).tolist()
 
 
+def wild_cells(values: np.ndarray) -> np.ndarray:
+    """A mask of the few values, such as 1e12 or -999999, that would spoil a column's scale."""
+    wild = np.zeros(len(values), bool)
+    if len(different := np.unique(values[~np.isnan(values)])) < 3:
+        return wild
+    # Each value counts once, so a code that recurs is as wild as a slip of the hand.
+    trim = max(len(different) // 20, 2 if len(different) >= 10 else 1)
+    low, high = different[trim], different[-1 - trim]
+    wild |= values > high + WILD_RANGES * (high - low or high - different[0])
+    wild |= values < low - WILD_RANGES * (high - low or different[-1] - low)
+    if not 0 < wild.sum() <= max(1, len(values) // 5):
+        return np.zeros_like(wild)
+    return wild & (np.nanstd(values) > WILD_SPREAD * np.nanstd(values[~wild]))
+
+
 class Scale(BaseModel):
     """One column's estimate so far, and the fractions of its cells that are zero and missing."""
 
@@ -86,17 +108,24 @@ class Scale(BaseModel):
         return max(1 - self.zeros - self.gaps, MISFIT)
 
 
-def noisy_scales(counter: NoisyCounter, columns: Sequence[np.ndarray], most: float) -> list[Scale]:
+def noisy_scales(
+    counter: NoisyCounter,
+    columns: Sequence[np.ndarray],
+    most: float,
+    compared: Mapping[int, str] | None = None,
+) -> list[Scale]:
     """Each column's centre and spread, for at most the share `most` and from no bounds at all.
 
     A column has one value a row or several, and NaN where it has none. A histogram by powers of
     two finds its magnitude. Linear histograms zoom in for as long as its values fall in a bin or
     two, as years do. Bounded moments around that estimate then correct it.
+
+    `compared` names, by their places, the columns in which sites with other units are refused.
     """
     if len(columns) > MAX_COLUMNS:
         some = np.column_stack(columns[:: len(columns) // 256])
         return noisy_scales(counter, [some], most) * len(columns)
-    scales, spent = _magnitudes(counter, columns, most)
+    scales, spent = _magnitudes(counter, columns, most, compared or {})
     for zoom in range(MAX_ZOOMS):
         if not (narrow := [place for place, scale in enumerate(scales) if scale.narrow]):
             break
@@ -117,7 +146,7 @@ def noisy_scales(counter: NoisyCounter, columns: Sequence[np.ndarray], most: flo
 
 
 def _magnitudes(
-    counter: NoisyCounter, columns: Sequence[np.ndarray], most: float
+    counter: NoisyCounter, columns: Sequence[np.ndarray], most: float, compared: Mapping[int, str]
 ) -> tuple[list[Scale], float]:
     """First estimates, and the share spent. Columns that stay in doubt are counted again."""
     counts = [counter.histogram(_octaves(column), _GAP + 1) for column in columns]
@@ -129,6 +158,13 @@ def _magnitudes(
             counter.total,
             len(columns),
         )
+    if compared:
+        sizes = fractions[:, :_ZERO].reshape(len(columns), 2, -1).sum(1)
+        problems, share = noisy_unit_problems(
+            counter, compared, columns, sizes, noise * 2**0.5, 0.3 * (most - spent)
+        )
+        Problems(problems).refuse()
+        spent += share
     noises = np.full(len(columns), noise)
     scales = counter.adopt(_fit_magnitudes(fractions, noises), list[Scale])
     for _ in range(2):

@@ -9,7 +9,7 @@ import numpy as np
 from pydantic import NonNegativeInt
 
 from dasgd_node.data.people import People
-from dasgd_node.errors import InputError
+from dasgd_node.data.problems import TooLittle
 from dasgd_node.privacy.gate import Fact, Gate
 from dasgd_node.privacy.private_gate import PrivateGate
 
@@ -76,6 +76,15 @@ class NoisyCounter:
         sums = self.gate.noisy_sum(fact, stacked.ravel() / root, share).reshape(stacked.shape)
         return Release(sums * root / self.total, self.gate.noise(share) * root / self.total, share)
 
+    def release_by_site(
+        self, fact: Fact, codes: Sequence[np.ndarray], bins: int, most: float
+    ) -> Release:
+        """Histograms as (parts, sites, bins). A person is at one site, so sites cost no more."""
+        members = self.gate.members
+        counts = np.zeros((len(codes), len(members), bins))
+        counts[:, members.index(self.gate.me)] = [self.histogram(part, bins) for part in codes]
+        return self.release(fact, list(counts), 0.01 / len(members), most)
+
     def share_for(self, wanted: float, most: float) -> float:
         """The share at which noise is the fraction `wanted` of all people, up to `most`."""
         ratio = self.gate.noise(1.0) / (wanted * self.total)
@@ -104,8 +113,8 @@ def noisy_class_count(counter: NoisyCounter, labels: np.ndarray) -> int:
     return int(count)
 
 
-def too_few_classes(other_mend: str) -> InputError:
-    return InputError(
+def too_few_classes(other_mend: str) -> TooLittle:
+    return TooLittle(
         "under privacy, too few people have each class for two to be found; "
         f"list the classes under data.classes,{other_mend} which costs none of the budget"
     )

@@ -94,6 +94,11 @@ class NpzSource(FileSource[NpzContent, ArrayEncoding]):
         if self.spec.test or has_test:
             self.test = self._content(arrays, path, "test" if has_test else "train")
 
+    @property
+    def target_name(self) -> str:
+        name = self.spec.target or TARGETS[0]
+        return TARGETS[0] if name.lower() in TARGETS else name
+
     def agree_on_classes(self, gate: Gate, counter: NoisyCounter | None) -> list[str] | None:
         classes = super().agree_on_classes(gate, counter)
         return classes and by_number(classes)

@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from dasgd_node.data.csv_file import Cells, Table, mask
+from dasgd_node.data.cells import Cells, Table, mask
 from dasgd_node.topology.data import Decimal
 
 SAMPLE = 2000
@@ -26,6 +26,8 @@ _TIDYING = (
     (r" +", " "),
     (r" $|Z$", ""),
 )
+_INFINITE = r"(?i)^[-+]?(inf|infinity|∞|#div/0!)$"
+_SHORT_YEAR = r"^(\d\d?-\w+|[A-Za-z]+-\d+)-"
 _MEND_DATES = "write dates as YYYY-MM-DD, or list the column under data.ignore"
 
 
@@ -58,12 +60,15 @@ def as_numbers(text: pa.Array, decimal: Decimal) -> np.ndarray:
     return np.where(mask(pc.ends_with(text, "%")), values / 100, values)
 
 
+def are_numbers(text: pa.Array) -> np.ndarray:
+    """Which cells are numbers under one mark or the other."""
+    read = ~np.isnan(as_numbers(text, "point"))
+    return read if read.all() else read | ~np.isnan(as_numbers(text, "comma"))
+
+
 def looks_numeric(text: pa.Array) -> bool:
     """Whether most cells are numbers, or most of many different values are."""
-    sample = sample_of(text)
-    read = ~np.isnan(as_numbers(sample, "point"))
-    if not read.all():
-        read |= ~np.isnan(as_numbers(sample, "comma"))
+    read = are_numbers(sample := sample_of(text))
     if 2 * read.sum() >= len(read):
         return True
     different = len(sample.filter(read).unique())
@@ -84,14 +89,36 @@ class NumberReader:
         decimal = self._decimal or _evident_mark(sample_of(cells.text))
         if decimal is None and (_holds(cells.text, ".") or _holds(cells.text, ",")):
             decimal = _evident_mark(cells.text) or self._usual_mark(cells)
-        usual = "comma" if self._table.separator == ";" else "point"
-        if self._private and not self._decimal and decimal not in (None, usual):
+        if self._private and not self._decimal and decimal not in (None, self._separators_mark):
             _refuse_doubtful(cells)
         values = as_numbers(cells.text, decimal or "point")
         if (unread := np.isnan(values)).any():
-            problem = "is not a number like the others in its column"
-            raise cells.error(int(unread.argmax()), f"{problem}; {mend}")
+            if (unread == mask(pc.match_substring_regex(cells.text, _INFINITE))).all():
+                mend = "correct it, or list it under data.missing"
+                raise cells.error(unread, "is infinite, as after a division by zero", mend)
+            raise cells.error(unread, "is not a number like the others in its column", mend)
+        if (huge := np.abs(values) > 1e100).any():
+            raise cells.error(huge, "is too large to be a measurement", mend)
+        if (percent := mask(pc.ends_with(cells.text, "%"))).any():
+            plain = ~percent & (values != 0)
+            if plain.any():
+                odd, has = (plain, "no") if plain.sum() <= percent.sum() else (percent, "a")
+                mend = "write % in all of its cells or in none"
+                raise cells.error(odd, f"has {has} % sign, unlike others in its column", mend)
         return values
+
+    def among(self, text: pa.Array, marks: pa.Array) -> np.ndarray:
+        """Which cells have the value of one of `marks`, as `-999.0` has that of `-999`."""
+        point = as_numbers(marks, "point")
+        values = np.where(np.isnan(point), as_numbers(marks, "comma"), point)
+        if np.isnan(values).all():
+            return np.zeros(len(text), bool)
+        decimal = self._decimal or _evident_mark(sample_of(text)) or self._separators_mark
+        return np.isin(as_numbers(text, decimal), values)
+
+    @property
+    def _separators_mark(self) -> Decimal:
+        return "comma" if self._table.separator == ";" else "point"
 
     @cached_property
     def _marks(self) -> set[Decimal]:
@@ -114,8 +141,8 @@ def _refuse_doubtful(cells: Cells) -> None:
     if (differ := np.abs(point - comma) > 0).any():
         place = int(differ.argmax())
         raise cells.error(
-            place,
-            f"may mean {point[place]:g} or {comma[place]:g}; "
+            differ,
+            f"may mean {point[place]:g} or {comma[place]:g}",
             "say which with `decimal: point` or `decimal: comma` (for predict, --decimal)",
         )
 
@@ -142,20 +169,25 @@ def parse_dates(cells: Cells) -> np.ndarray:
     dotted = mask(pc.match_substring_regex(text, r"^\d+\.")).all()
     for pattern, replacement in _TIDYING:
         text = pc.replace_substring_regex(text, pattern, replacement)
-    # strptime would take the year 24 for the first century's.
-    text = pc.if_else(pc.match_substring_regex(text, r"^\d{4}-|^\w+-\w+-\d{4}"), text, None)
-    year_first = pc.match_substring_regex(text, r"^\d{4}-")
-    late = pc.if_else(year_first, None, text)
-    days = np.fmax(_days(pc.if_else(year_first, text, None), _ORDERS[:1]), _days(late, _ORDERS[1:]))
+    short = mask(pc.match_substring_regex(text, rf"{_SHORT_YEAR}\d\d( |$)"))
+    year_first = _days(pc.if_else(short, text, None), ("%y-%m-%d",))[codes]
+    text = pc.replace_substring_regex(text, rf"{_SHORT_YEAR}([0-3]\d)( |$)", r"\1-20\2\3")
+    text = pc.replace_substring_regex(text, rf"{_SHORT_YEAR}([7-9]\d)( |$)", r"\1-19\2\3")
+    if (vague := mask(pc.match_substring_regex(text, rf"{_SHORT_YEAR}\d\d( |$)"))[codes]).any():
+        raise cells.error(vague, "has a two-digit year that may be in either century", _MEND_DATES)
+    iso = pc.match_substring_regex(text, r"^\d{4}-")
+    late = pc.if_else(pc.match_substring_regex(text, r"^\w+-\w+-\d{4}"), text, None)
+    days = np.fmax(_days(pc.if_else(iso, text, None), _ORDERS[:1]), _days(late, _ORDERS[1:]))
     readings = [np.fmax(days, _days(late, (order,)))[codes] for order in ("%d-%m-%Y", "%m-%d-%Y")]
     day_first, month_first = (np.isnan(reading).sum() for reading in readings)
     best = readings[int(month_first < day_first and not dotted)]
     if (unread := np.isnan(best)).any():
-        raise cells.error(int(unread.argmax()), f"is not a date like the others; {_MEND_DATES}")
+        raise cells.error(unread, "is not a date like the others", _MEND_DATES)
     if not dotted and day_first == month_first and (differ := readings[0] != readings[1]).any():
-        raise cells.error(
-            int(differ.argmax()), f"may have the day or the month first; {_MEND_DATES}"
-        )
+        raise cells.error(differ, "may have the day or the month first", _MEND_DATES)
+    # Days that are taken for years spread the dates out.
+    if np.ptp(year_first) < np.ptp(best):
+        raise cells.error(short[codes], "may have its two-digit year first or last", _MEND_DATES)
     return best
 
 

@@ -67,6 +67,10 @@ class Source:
         """The path and the digest of data that is in files."""
         return []
 
+    def reading(self) -> list[tuple[str, str]]:
+        """How the files and their columns are read, for this device's owner alone."""
+        return []
+
     def own_class_names(self, classes: Sequence[str]) -> dict[str, str]:
         """What this data calls the classes that privacy has left unnamed."""
         return {}

@@ -1,7 +1,7 @@
 """One meaning for every column, and the rows as model inputs."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal, TypeVar
 
@@ -10,11 +10,12 @@ import torch
 from pydantic import BaseModel, ConfigDict
 from torch import Tensor
 
+from dasgd_node.data.cells import column_key
 from dasgd_node.data.columns import MAX_CATEGORIES, ColumnKind, ColumnReader, ColumnSummary
-from dasgd_node.data.csv_file import column_key
-from dasgd_node.data.moments import FEWEST_PEOPLE, LIMIT, Moments, noisy_scales
+from dasgd_node.data.moments import FEWEST_PEOPLE, LIMIT, WILD_LIMIT, Moments, noisy_scales
 from dasgd_node.data.noisy_counts import INPUTS_SHARE, MAX_VALUES, NoisyCounter
 from dasgd_node.data.people import NARROW
+from dasgd_node.data.problems import Problems, TooLittle
 from dasgd_node.data.words import vocabulary
 from dasgd_node.errors import InputError
 from dasgd_node.privacy.gate import Fact
@@ -24,14 +25,14 @@ Column = TypeVar("Column", bound=ColumnKind)
 BUCKETS = 1024
 # The inputs that the words of all other buckets share: few, unless many people have such words.
 SPARE_INPUTS = (4, 16)
-_HOLDS = {"number": "numbers", "date": "dates", "category": "words", "identifier": "words"}
+_HOLDS = {"number": "numbers", "date": "dates", "category": "words"}
 
 
 class Feature(BaseModel):
     """A standardised value or one input a category, then one more if values may be missing.
 
-    Under privacy a value is clipped at `limit`, and words are hashed: each of `buckets` has an
-    input, and all other words share `spare` more.
+    A value is clipped at `limit` under privacy, or if its column has wild cells. Under privacy
+    words are hashed: each of `buckets` has an input, and all other words share `spare` more.
     """
 
     model_config = ConfigDict(allow_inf_nan=False)
@@ -79,6 +80,8 @@ class TableEncoding(BaseModel):
     columns: list[Feature]
     missing: list[str] | None = None
     match_case: bool | None = None
+    # False where files have no header, so that the columns' names are their positions.
+    header: bool | None = None
 
     @property
     def layout(self) -> object:
@@ -122,26 +125,28 @@ def agree_on_columns(
 
     `fit` completes a feature from what its holders told, or says why it is left out.
     """
-    features, left_out = [], []
+    features, left_out, problems = [], [], Problems()
     for key in sorted({key for summaries in peers.values() for key in summaries}):
         holders = {peer: summaries[key] for peer, summaries in peers.items() if key in summaries}
-        name, found = next(iter(holders.values())).name, _feature(holders)
-        if isinstance(found, Feature):
-            found = fit(found, list(holders.values()))
-        if isinstance(found, Feature) and len(holders) < len(peers):
-            lacking = ", ".join(peer for peer in peers if peer not in holders)
-            if 2 * len(holders) >= len(peers):
-                raise InputError(
-                    f"the column '{name}' is missing at {lacking}; add it there under that name, "
-                    "or list it under data.ignore"
-                )
-            found = f"only at {', '.join(holders)}"
-        if isinstance(found, Feature):
-            features.append(found)
-        else:
-            left_out.append(f"'{name}' ({found})")
+        name = next(iter(holders.values())).name
+        with problems.noting():
+            if isinstance(found := _feature(holders), Feature):
+                found = fit(found, list(holders.values()))
+            if isinstance(found, Feature) and len(holders) < len(peers):
+                lacking = ", ".join(peer for peer in peers if peer not in holders)
+                if 2 * len(holders) >= len(peers):
+                    raise InputError(
+                        f"the column '{name}' is missing at {lacking}; add it there under that "
+                        "name, or list it under data.ignore"
+                    )
+                found = f"only at {', '.join(holders)}"
+            if isinstance(found, Feature):
+                features.append(found)
+            else:
+                left_out.append(f"'{name}' ({found})")
+    problems.refuse()
     if not features:
-        raise InputError(f"no column is left to learn from: {', '.join(left_out) or 'none given'}")
+        raise TooLittle(f"no column is left to learn from: {', '.join(left_out) or 'none given'}")
     return features, left_out
 
 
@@ -151,6 +156,8 @@ def _feature(holders: Mapping[str, ColumnKind]) -> Feature | str:
     kinds = {column.kind for column in holders.values()} - {"empty"}
     if "person" in kinds:
         return "it identifies people"
+    if "identifier" in kinds:
+        return "an identifier or free text"
     holds = {_HOLDS[r.kind]: peer for peer, r in holders.items() if r.kind != "empty"}
     if len(holds) > 1:
         found = " and ".join(f"{what} at {peer}" for what, peer in holds.items())
@@ -160,8 +167,6 @@ def _feature(holders: Mapping[str, ColumnKind]) -> Feature | str:
         )
     if not kinds:
         return "empty"
-    if "identifier" in kinds:
-        return "an identifier or free text"
     return Feature.model_validate({"name": name, "kind": kinds.pop()})
 
 
@@ -171,11 +176,13 @@ def fit_exactly(
     """A feature with its categories or scale, or why it has none."""
     feature.flags_missing = any(summary.gaps for summary in summaries)
     if feature.kind == "category":
-        feature.categories = vocabulary((w for s in summaries for w in s.categories), match_case)
+        words = (word for summary in summaries for word in summary.categories)
+        feature.categories = vocabulary(words, match_case, join=True)
         return feature if feature.categories else "too few people share its values"
     if not (moments := Moments.pooled(summary.moments for summary in summaries)).count:
         return f"no peer has values of {FEWEST_PEOPLE} people"
     feature.mean, feature.deviation = moments.mean[0], moments.deviation[0]
+    feature.limit = WILD_LIMIT if any(summary.wild for summary in summaries) else None
     return feature
 
 
@@ -184,6 +191,7 @@ def fit_privately(
     reader: ColumnReader,
     counter: NoisyCounter,
     match_case: bool | None,
+    accepted: Collection[str],
 ) -> None:
     """Give all features their scales and buckets from noisy counts. No word is released."""
     worded = [feature for feature in features if feature.kind == "category"]
@@ -192,7 +200,12 @@ def fit_privately(
     each = INPUTS_SHARE / (len(worded) + 4 * len(numeric))
     if numeric:
         columns = [reader.quantities(reader.table.column(f.name), f.kind) for f in numeric]
-        scales = noisy_scales(counter, columns, 4 * each * len(numeric))
+        compared = {
+            place: feature.name
+            for place, feature in enumerate(numeric)
+            if feature.kind == "number" and column_key(feature.name) not in accepted
+        }
+        scales = noisy_scales(counter, columns, 4 * each * len(numeric), compared)
         for feature, scale in zip(numeric, scales, strict=True):
             feature.mean, feature.deviation = scale.mean, scale.deviation
             feature.flags_missing, feature.limit = scale.gaps > 0, LIMIT

@@ -1,21 +1,27 @@
-"""A CSV file a peer."""
+"""A table a peer, from a file or a DataFrame."""
 
 import hashlib
 import logging
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
-from pathlib import Path
+from functools import cached_property, partial
+from typing import Any
 
 import numpy as np
 import pyarrow.compute as pc
 from torch import Tensor
 
-from dasgd_node.data.columns import INPUT_KINDS, ColumnKind, ColumnReader, ColumnSummary, Kind
-from dasgd_node.data.csv_file import Cells, Table, column_key, mask, parse_table, read_bytes
+from dasgd_node.data.cells import Cells, Table, column_key, mask
+from dasgd_node.data.columns import ColumnKind, ColumnReader, ColumnSummary
+from dasgd_node.data.comparison import Profile, mend_units, other_coding, unit_problems, usual_site
+from dasgd_node.data.csv_file import parse_table, read_bytes
 from dasgd_node.data.files import Encoding, FileSource
+from dasgd_node.data.kinds import INPUT_KINDS, Kind, holds_numbers
+from dasgd_node.data.moments import FEWEST_PEOPLE, WILD_LIMIT, wild_cells
 from dasgd_node.data.noisy_counts import NoisyCounter
 from dasgd_node.data.people import Identities
+from dasgd_node.data.problems import Problems, TooLittle
 from dasgd_node.data.quantities import looks_numeric
 from dasgd_node.data.source import Examples
 from dasgd_node.data.table_encoding import (
@@ -26,11 +32,16 @@ from dasgd_node.data.table_encoding import (
     fit_privately,
 )
 from dasgd_node.data.targets import Target
-from dasgd_node.errors import InputError
+from dasgd_node.data.typed_tables import frame_table
+from dasgd_node.errors import InputError, blaming
 from dasgd_node.privacy.gate import Fact, Gate
 from dasgd_node.topology.fields import suggestion
 from dasgd_node.topology.schema import Topology
 
+# DataFrames to train and, unless it is None, to test on.
+Frames = tuple[Any, Any] | None
+
+_FAR_OUT = "lies far beyond the rest of its column"
 _NAMES_OF_CLASSES = {"class", "label", "category", "class id", "label id", "category id"}
 
 
@@ -45,9 +56,64 @@ class CsvContent:
 class RowSource(FileSource[CsvContent, Encoding]):
     """Rows under named columns, of which one may be the target and one may say whose row it is."""
 
-    def __init__(self, topology: Topology, peer_id: str) -> None:
+    def __init__(self, topology: Topology, peer_id: str, frames: Frames) -> None:
         super().__init__(topology, peer_id)
-        self._group = self.spec.group_name
+        self._group, self._frames = self.spec.group_name, frames
+        self.accepted = _keys(self.spec.accept)
+
+    def content(self, table: Table, digest: str, training: bool, problems: Problems) -> CsvContent:
+        """What reading can go on past is added to `problems`."""
+        raise NotImplementedError
+
+    def read_tables(self, expected: Collection[str]) -> None:
+        """Read the training and the test data, and refuse all that is wrong with them at once."""
+        problems, self.test = Problems(), None
+        train, test = self._frames or (None, None)
+        with problems.noting():
+            self.train = self._read(train, str(self.spec.path), expected, True, problems)
+            if test is not None:
+                self.test = self._read(test, f"{self.spec.path}'s test", expected, False, problems)
+            elif self.spec.test:
+                self.test = self._read(None, self.spec.test, expected, False, problems)
+        problems.refuse()
+
+    def names(self) -> list[str]:
+        return [self.train.digest] if self._frames else super().names()
+
+    def shared_settings(self) -> dict[str, str]:
+        return super().shared_settings() | {"accept": str(sorted(self.accepted))}
+
+    def reading(self) -> list[tuple[str, str]]:
+        tables = [content.reader.table for content in (self.train, self.test) if content]
+        return [(table.file, f"{table.form}; {len(table.rows):,} rows") for table in tables]
+
+    def quantities(self) -> Iterator[tuple[Cells, np.ndarray]]:
+        """The inputs that are numbers, with NaN for the cells that are missing or wild."""
+        return iter(())
+
+    def compare(self, gate: Gate, classes: list[str] | None) -> dict[str, Any]:
+        compared = self._compared_target(classes)
+        if gate.private:
+            return {"compared_target": compared.name if compared else None}
+        sites = gate.share(Fact.MOMENTS, self._profiles(compared), dict[str, Profile])
+        problems, usual = Problems(), {}
+        for key in sorted({key for own in sites.values() for key in own}):
+            profiles = {peer: own[key] for peer, own in sites.items() if key in own}
+            cells = self.train.reader.table.columns.get(key)
+            problems += unit_problems(cells.name if cells else key, profiles, self.peer_id)
+            usual[key] = profiles[usual_site(profiles)].model_dump()
+        problems.refuse()
+        return {"profiles": usual}
+
+    def require_as_before(self, preprocessing: dict[str, Any]) -> None:
+        table, problems = self.train.reader.table, Problems()
+        for key, now in self._profiles(self._compared_target(preprocessing["classes"])).items():
+            if then := preprocessing.get("profiles", {}).get(key):
+                found = now.differs_from(Profile(**then), "now", "when the run began")
+                if found:
+                    problem = mend_units(table.columns[key].name, found)
+                    problems.append(f"{table.file} has changed: {problem}")
+        problems.refuse()
 
     @property
     def taken(self) -> set[str]:
@@ -58,24 +124,27 @@ class RowSource(FileSource[CsvContent, Encoding]):
         private = self.topology.budget is not None
         return ColumnReader(table, self.spec.missing, self.spec.decimal or table.decimal, private)
 
-    def labelled(self, reader: ColumnReader) -> tuple[ColumnReader, Target]:
+    def labelled(self, reader: ColumnReader, problems: Problems) -> tuple[ColumnReader, Target]:
         """A reader of the rows that have a target, and their targets."""
         spec, path = self.spec, reader.table.file
         cells = reader.table.column(str(spec.target))
-        given = cells.where(reader.present(cells, numeric=True))
+        given = cells.where(reader.filled(cells))
         numeric = self.task == "regression" or (self.task is None and _is_quantity(given))
         if not (labelled := reader.present(cells, numeric)).any():
             raise InputError(f"{path}: the target column '{cells.name}' is empty")
         if not labelled.all():
             if spec.missing is None and not _is_quantity(given):
-                _refuse_na(cells)
+                with problems.noting():
+                    _refuse_na(cells)
             first, count = cells.rows[labelled.argmin()], (~labelled).sum()
             message = f"{path}: {count:,} rows have no target and are left out, first row {first}"
             self.log(message, logging.WARNING)
             reader = self.reader_of(reader.table.where(labelled))
             cells = reader.table.column(cells.name)
         mend = "correct it, or set `task: classification` if the target holds classes"
-        numbers = reader.numbers.read(cells, mend) if numeric else None
+        numbers = None
+        with problems.noting():
+            numbers = reader.numbers.read(cells, mend) if numeric else None
         codes = column_key(cells.name) in _NAMES_OF_CLASSES
         return reader, Target(f"'{cells.name}' in {path}", cells.text, numbers, codes)
 
@@ -103,54 +172,146 @@ class RowSource(FileSource[CsvContent, Encoding]):
             return reader.group_keys(table.column(self._group), self.spec.match_case)
         return None
 
+    def _read(
+        self, frame: Any, name: str, expected: Collection[str], training: bool, problems: Problems
+    ) -> CsvContent:
+        spec, digest = self.spec, hashlib.sha256()
+        if frame is None:
+            digest.update(content := read_bytes(path := self.topology.resolve(name)))
+            table = parse_table(content, str(path), expected, spec.header, spec.encoding, problems)
+        else:
+            with blaming(f"cannot read {name}"):
+                table = frame_table(frame, name)
+            if not table.columns or not len(table.rows):
+                raise InputError(f"{name} is empty")
+            for key, cells in table.columns.items():
+                digest.update("\0".join([key, *cells.text.to_pylist(), ""]).encode())
+        return self.content(table, digest.hexdigest(), training, problems)
+
+    def _compared_target(self, classes: list[str] | None) -> Cells | None:
+        """The target's column, if it is a quantity that the user has not vouched for."""
+        name = self.spec.target
+        if classes or not name or column_key(name) in self.accepted:
+            return None
+        return None if self.train.target.numbers is None else self.train.reader.table.column(name)
+
+    def _profiles(self, target: Cells | None) -> dict[str, Profile]:
+        columns, profiles = list(self.quantities()), {}
+        if target and (numbers := self.train.target.numbers) is not None:
+            if (wild := wild_cells(numbers)).any():
+                mend = (
+                    "correct it, list it under data.missing, or list the column under data.accept"
+                )
+                raise target.error(wild, _FAR_OUT, mend)
+            columns.append((target, numbers))
+        for cells, values in columns:
+            people = self.train.identities.linked.count(np.abs(values) > 0)
+            if profile := Profile.of(values[~np.isnan(values)], people):
+                profiles[column_key(cells.name)] = profile
+        return profiles
+
 
 class CsvSource(RowSource[TableEncoding]):
     encoding_type = TableEncoding
 
-    def __init__(self, topology: Topology, peer_id: str) -> None:
-        super().__init__(topology, peer_id)
-        self._categorical = set(map(column_key, self.spec.categorical or []))
-        # Reading the training file settles the columns' kinds.
+    def __init__(self, topology: Topology, peer_id: str, frames: Frames = None) -> None:
+        super().__init__(topology, peer_id, frames)
+        self._categorical = _keys(self.spec.categorical)
+        # Reading the training file settles the kinds of the columns that may be used.
         self._kinds: dict[str, Kind] = {}
-        self.read_both(self._read)
+        self.read_tables([str(self.spec.target)])
+        self.log(f"{self.train.reader.table.file} is read as {self.train.reader.table.form}")
+
+    def content(self, table: Table, digest: str, training: bool, problems: Problems) -> CsvContent:
+        reader, target = self.labelled(self.reader_of(table), problems)
+        if training:
+            self._classify_columns(reader, problems)
+        keys = []
+        for key, kind in sorted(self._kinds.items()):
+            if kind in INPUT_KINDS and key in reader.table.columns:
+                with problems.noting():
+                    keys.append(reader.keys(reader.table.columns[key], kind, self.spec.match_case))
+        group = self.group_keys(reader)
+        if not training:
+            rows = len(reader.table.rows)
+            return CsvContent(digest, target, Identities.by_position(rows, group), reader)
+        # Rows are compared in their target and in all that the model may see.
+        return CsvContent(digest, target, Identities.of([*keys, *target.columns()], group), reader)
+
+    def reading(self) -> list[tuple[str, str]]:
+        columns = self.train.reader.table.columns
+        return super().reading() + [(cells.name, self._use(k)) for k, cells in columns.items()]
+
+    def quantities(self) -> Iterator[tuple[Cells, np.ndarray]]:
+        reader = self.train.reader
+        for key, kind in self._kinds.items():
+            if kind == "number" and key not in self.accepted:
+                values = reader.quantities(cells := reader.table.columns[key], kind)
+                yield cells, np.where(reader.wild(cells, kind), np.nan, values)
 
     def agree_on_inputs(self, gate: Gate, counter: NoisyCounter | None) -> TableEncoding:
         spec = self.spec
         self._check_listed_columns(gate)
         features, left_out = self._noisy_features(counter) if counter else self._features(gate)
         if left_out:
-            mend = "data.categorical takes a column in, and data.ignore silences this"
+            mend = (
+                "data.categorical or data.accept takes a column in, and data.ignore silences this"
+            )
             self.log(f"columns left out: {', '.join(left_out):.1000}; {mend}", logging.WARNING)
         # Each peer reads its file by its own list, and predictions use the first peer's.
         missing, *_ = gate.share(Fact.SETTINGS, spec.missing, list[str] | None).values()
-        return TableEncoding(columns=features, missing=missing, match_case=spec.match_case)
+        header = False if spec.header is False else None
+        return TableEncoding(
+            columns=features, missing=missing, match_case=spec.match_case, header=header
+        )
 
     def examples(
         self, content: CsvContent, rows: np.ndarray, targets: Tensor, encoding: TableEncoding
     ) -> Examples:
         return encoding.rows(content.reader, rows, targets)
 
-    def _features(self, gate: Gate) -> tuple[list[Feature], list[str]]:
+    @cached_property
+    def _summaries(self) -> dict[str, ColumnSummary]:
         reader, people, case = self.train.reader, self.train.identities.linked, self.spec.match_case
-        own = {
-            k: reader.summary(reader.table.columns[k], kind, people, k in self._categorical, case)
-            for k, kind in self._kinds.items()
+        listed = self._categorical | self.accepted
+        return {
+            key: reader.summary(reader.table.columns[key], kind, people, key in listed, case)
+            for key, kind in self._kinds.items()
         }
-        summaries = gate.share(Fact.COLUMNS, own, dict[str, ColumnSummary])
-        return agree_on_columns(summaries, partial(fit_exactly, match_case=case))
+
+    def _features(self, gate: Gate) -> tuple[list[Feature], list[str]]:
+        reader, case = self.train.reader, self.spec.match_case
+        sites = gate.share(Fact.COLUMNS, self._summaries, dict[str, ColumnSummary])
+        features, left_out = agree_on_columns(sites, partial(fit_exactly, match_case=case))
+        for feature in features:
+            cells = reader.table.columns[key := column_key(feature.name)]
+            if self._summaries[key].wild:
+                mend = (
+                    f"inputs are clipped at {WILD_LIMIT:g} deviations; if it stands for a missing "
+                    "value, list it under data.missing"
+                )
+                wild = reader.wild(cells, feature.kind)
+                self.log(str(cells.error(wild, _FAR_OUT, mend)), logging.WARNING)
+            found = other_coding({peer: own[key].categories for peer, own in sites.items()}, case)
+            if found and key not in self.accepted:
+                mend = "if these mean the same, write them alike; data.accept silences this"
+                self.log(f"the column '{cells.name}' holds {found[0]}; {mend}", logging.WARNING)
+        return features, left_out
 
     def _noisy_features(self, counter: NoisyCounter) -> tuple[list[Feature], list[str]]:
         columns = self.train.reader.table.columns
         own = {k: ColumnKind(name=columns[k].name, kind=kind) for k, kind in self._kinds.items()}
         kinds = counter.gate.share(Fact.COLUMNS, own, dict[str, ColumnKind])
         features, left_out = agree_on_columns(kinds, lambda feature, _: feature)
-        fit_privately(features, self.train.reader, counter, self.spec.match_case)
+        fit_privately(features, self.train.reader, counter, self.spec.match_case, self.accepted)
         return features, left_out
 
     def _check_listed_columns(self, gate: Gate) -> None:
         """A misspelt name under `ignore` would let the column in. Another peer may hold it."""
         columns = self.train.reader.table.columns
-        listed = [*(self.spec.ignore or []), *(self.spec.categorical or [])]
+        spec, problems = self.spec, Problems()
+        lists = spec.ignore, spec.categorical, spec.columns, spec.accept
+        listed = [name for names in lists for name in names or []]
         shared = gate.share(
             Fact.COLUMNS, [name for name in listed if column_key(name) in columns], list[str]
         )
@@ -158,47 +319,63 @@ class CsvSource(RowSource[TableEncoding]):
         for name in listed:
             if column_key(name) not in found:
                 mend = suggestion(column_key(name), columns)
-                raise InputError(f"no peer has the column '{name}' that `data` lists; {mend:.300}")
+                problems.append(f"no peer has the column '{name}' that `data` lists; {mend:.300}")
+        problems.refuse(TooLittle)
 
-    def _read(self, path: Path, training: bool) -> CsvContent:
-        content = read_bytes(path)
-        table = parse_table(content, str(path), [str(self.spec.target)])
-        reader, target = self.labelled(self.reader_of(table))
-        if training:
-            self._classify_columns(reader)
-        identities = self._identify(reader, target if training else None)
-        return CsvContent(hashlib.sha256(content).hexdigest(), target, identities, reader)
-
-    def _classify_columns(self, reader: ColumnReader) -> None:
+    def _classify_columns(self, reader: ColumnReader, problems: Problems) -> None:
         columns = reader.table.columns
-        ignored = set(map(column_key, self.spec.ignore or []))
-        for key in (key for key in columns if key not in ignored | self.taken):
-            self._kinds[key] = "category" if key in self._categorical else reader.kind(columns[key])
-        candidates = {k: kind for k, kind in self._kinds.items() if k not in self._categorical}
-        found = self.find_people(reader, candidates, ignored.intersection(columns))
-        if found and found in self._kinds:
-            self._kinds[found] = "person"
+        allowed = (_keys(self.spec.columns) or set(columns)) - _keys(self.spec.ignore)
+        usable = [key for key in columns if key in allowed - self.taken]
+        for key in usable:
+            with problems.noting():
+                cells = reader.table.column(key)
+                kind = "category" if key in self._categorical else reader.kind(cells)
+                if kind == "identifier" and (key in self.accepted or usable == [key]):
+                    numeric = looks_numeric(cells.where(reader.filled(cells)).text)
+                    kind = "number" if numeric else "category" if key in self.accepted else kind
+                self._kinds[key] = kind
+        listed = self._categorical | self.accepted
+        candidates = {key: kind for key, kind in self._kinds.items() if key not in listed}
+        with problems.noting():
+            found = self.find_people(reader, candidates, set(columns) - allowed)
+            if found and found in self._kinds:
+                self._kinds[found] = "person"
 
-    def _identify(self, reader: ColumnReader, target: Target | None) -> Identities:
-        """Given their `target`, rows are compared in it and in all that the model may see."""
-        table, group = reader.table, self.group_keys(reader)
-        if target is None:
-            return Identities.by_position(len(table.rows), group)
-        inputs = [
-            reader.keys(table.columns[key], kind, self.spec.match_case)
-            for key, kind in sorted(self._kinds.items())
-            if kind in INPUT_KINDS
-        ]
-        return Identities.of([*inputs, *target.columns()], group)
+    def _use(self, key: str) -> str:
+        """What becomes of one column, in words."""
+        if key == column_key(str(self.spec.target)):
+            holds = "words" if self.train.target.numbers is None else "numbers"
+            return f"the target, with {len(self.train.target.labels.spellings):,} different {holds}"
+        if key == column_key(self._group or ""):
+            return f"no input: it identifies {len(self.train.identities.people):,} people"
+        if (kind := self._kinds.get(key)) not in INPUT_KINDS:
+            why = {"identifier": "an identifier or free text", "empty": "empty"}
+            return f"left out: {why.get(str(kind), 'as data.columns or data.ignore says')}"
+        reader = self.train.reader
+        cells = reader.table.columns[key]
+        gaps = int((~reader.present(cells, kind != "category")).sum())
+        missing = f"; {gaps:,} missing" * bool(gaps)
+        if kind == "category":
+            common = self._summaries[key].categories
+            if not common and not self.topology.budget:
+                return f"left out, unless other peers have words in it that {FEWEST_PEOPLE} share"
+            words = common or reader.categories(cells, self.spec.match_case).spellings
+            return f"category: {', '.join(filter(None, words)):.200}{missing}"
+        values = reader.quantities(cells, kind)
+        ends = np.nanmin(values), np.nanmax(values)
+        low, high = (np.datetime64(int(v // 1), "D") if kind == "date" else f"{v:g}" for v in ends)
+        return f"{kind} from {low} to {high}{missing}"
+
+
+def _keys(names: list[str] | None) -> set[str]:
+    return set(map(column_key, names or []))
 
 
 def _is_quantity(cells: Cells) -> bool:
-    return bool(len(cells.text)) and looks_numeric(cells.text)
+    return bool(len(cells.text)) and holds_numbers(cells.text)
 
 
 def _refuse_na(cells: Cells) -> None:
     if (doubtful := mask(pc.equal(pc.ascii_lower(cells.text), "na"))).any():
-        raise cells.error(
-            int(doubtful.argmax()),
-            "may be a class or a missing value; set data.missing to [NA] or to []",
-        )
+        mend = "set data.missing to [NA] or to []"
+        raise cells.error(doubtful, "may be a class or a missing value", mend)

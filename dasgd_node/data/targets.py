@@ -5,7 +5,7 @@ import math
 import re
 import string
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -16,6 +16,7 @@ from pydantic import BaseModel
 from torch import Tensor
 
 from dasgd_node.data.card import OWN_CLASSES
+from dasgd_node.data.comparison import other_coding
 from dasgd_node.data.noisy_counts import (
     LABEL_NOISE,
     MAX_CLASSES,
@@ -26,6 +27,7 @@ from dasgd_node.data.noisy_counts import (
     too_few_classes,
 )
 from dasgd_node.data.people import People, array_keys
+from dasgd_node.data.problems import TooLittle
 from dasgd_node.data.spec import MAX_NUMBERED_CLASS
 from dasgd_node.data.words import Categorical, vocabulary, word_key
 from dasgd_node.errors import InputError
@@ -48,6 +50,8 @@ LABEL_BUCKETS = 4096
 NAME_BYTES = 40
 # A class stands out from the noise by this many deviations if its name can be spelt out.
 NAMEABLE = 12
+# The most of the budget that spelling out and naming classes take between them.
+NAMES_SHARE = 0.36 * TARGETS_SHARE
 # What a class that was counted but not named is called, before its slot.
 UNNAMED = "unnamed class "
 log = logging.getLogger("dasgd")
@@ -128,18 +132,38 @@ def agree_on_classes(
     targets: Sequence[tuple[Target, People]],
     task: TaskKind | None,
     match_case: bool | None,
+    column: str | None,
 ) -> list[str] | None:
-    """The network's classes, or None for regression. The first of `targets` is trained on."""
+    """The network's classes, or None for regression. The first of `targets` is trained on.
+
+    Where they come from a `column`, a site that plainly codes it in another way is refused.
+    """
     kinds = gate.share(Fact.TARGETS, _kind(*targets[0]), TargetKind)
     _require_alike({peer: kind.words for peer, kind in kinds.items()}, task)
     if (task or _likely_task(list(kinds.values()))) == "regression":
         return None
     own = [label for pair in targets for label in _labels(*pair, match_case, task)]
-    shared = gate.share(Fact.CLASSES, own, list[str]).values()
-    classes = vocabulary((label for labels in shared for label in labels), match_case)
+    shared = gate.share(Fact.CLASSES, own, list[str])
+    if column:
+        _require_one_coding(column, shared, match_case, gate.me)
+    labels = (label for labels in shared.values() for label in labels)
+    classes = vocabulary(labels, match_case, join=bool(column))
     if len(classes) < 2:
-        raise InputError(f"all peers together have one class, '{classes[0]}'; two are needed")
+        raise TooLittle(f"all peers together have one class, '{classes[0]}'; two are needed")
     return classes
+
+
+def _require_one_coding(
+    column: str, labels: Mapping[str, Collection[str]], match_case: bool | None, me: str
+) -> None:
+    if found := other_coding(labels, match_case):
+        message = (
+            f"the target '{column}' holds {found[0]}; code it alike, or list all the classes "
+            "under data.classes if they are different ones"
+        )
+        if found[1]:
+            raise InputError(message)
+        log.warning("%s", message, extra={"peer": me})
 
 
 def _require_alike(worded: dict[str, bool], task: TaskKind | None) -> None:
@@ -191,7 +215,11 @@ def _labels(
 
 
 def noisy_classes(
-    counter: NoisyCounter, target: Target, task: TaskKind | None, match_case: bool | None
+    counter: NoisyCounter,
+    target: Target,
+    task: TaskKind | None,
+    match_case: bool | None,
+    column: str | None,
 ) -> list[str] | None:
     """The classes that enough people have to be released, or None for regression."""
     own = target.numbers is None, target.codes, target.text is None
@@ -205,7 +233,7 @@ def noisy_classes(
     counts = counter.histogram(slots, _FRACTIONS + 1 + LABEL_BUCKETS)
     # A quantity needs the rest for its scale. Words need it for names, but less.
     most = (0.36 if in_doubt else 0.64) * TARGETS_SHARE
-    (fractions,), noise, _ = counter.release(Fact.CLASSES, [counts], LABEL_NOISE, most)
+    (fractions,), noise, spent = counter.release(Fact.CLASSES, [counts], LABEL_NOISE, most)
     thresholds = np.full(len(fractions), 4.5)
     thresholds[:MAX_NUMBERED_CLASS] = label_thresholds(MAX_NUMBERED_CLASS)
     thresholds[MAX_NUMBERED_CLASS:_FRACTIONS] = 4
@@ -220,6 +248,7 @@ def noisy_classes(
         wanted, named = hashed.tolist(), {}
         if fractions[hashed[0]] > NAMEABLE * noise:
             named = _released_names(counter, target.labels, slots, wanted, match_case)
+            spent += NAMES_SHARE
         names += [named.get(slot, f"{UNNAMED}{slot}") for slot in wanted]
         if len(named) < len(wanted):
             log.info(
@@ -228,9 +257,26 @@ def noisy_classes(
                 len(wanted) - len(named),
                 OWN_CLASSES,
             )
-    if len(classes := vocabulary(names, match_case)) < 2:
+    if len(classes := vocabulary(names, match_case, join=bool(column))) < 2:
         raise too_few_classes(" or set `task: regression`," if in_doubt else "")
+    left = min(TARGETS_SHARE - spent, 0.2 * TARGETS_SHARE)
+    if column and 2 < len(classes) <= FEW_VALUES and len(counter.gate.members) > 1 and left > 1e-3:
+        held = _noisy_holdings(counter, target, classes, match_case, left)
+        _require_one_coding(column, held, match_case, counter.gate.me)
     return classes
+
+
+def _noisy_holdings(
+    counter: NoisyCounter, target: Target, classes: list[str], match_case: bool | None, most: float
+) -> dict[str, list[str]]:
+    """Each site's classes, or nothing if the noise could hide a common one at some site."""
+    codes = target.encoded(classes, match_case).numpy()
+    (counts,), noise, _ = counter.release_by_site(Fact.CLASSES, [codes], len(classes), most)
+    held = counts > 4 * noise
+    if ((counts > 3 * noise) != held).any() or (counts.max(1) < 10 * noise).any():
+        return {}
+    sites = zip(counter.gate.members, held, strict=True)
+    return {peer: np.compress(has, classes).tolist() for peer, has in sites}
 
 
 def _label_slots(target: Target, in_doubt: bool, match_case: bool | None) -> np.ndarray:

@@ -5,7 +5,6 @@ import json
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
@@ -15,12 +14,13 @@ import torch
 from pydantic import BaseModel
 from torch import Tensor
 
-from dasgd_node.data.csv_file import Table, column_key, mask, parse_rows, read_bytes
+from dasgd_node.data.cells import Table, column_key, mask
 from dasgd_node.data.hub import ModelFiles
 from dasgd_node.data.noisy_counts import NoisyCounter
 from dasgd_node.data.people import Identities, fingerprints
+from dasgd_node.data.problems import Problems
 from dasgd_node.data.source import Examples
-from dasgd_node.data.tables import CsvContent, RowSource
+from dasgd_node.data.tables import CsvContent, Frames, RowSource
 from dasgd_node.data.targets import Target
 from dasgd_node.errors import InputError
 from dasgd_node.privacy.gate import Fact, Gate
@@ -96,10 +96,10 @@ def text_columns(table: Table, names: Sequence[str]) -> list[pa.Array]:
 class TextSource(RowSource[TextEncoding]):
     encoding_type = TextEncoding
 
-    def __init__(self, topology: Topology, peer_id: str) -> None:
-        super().__init__(topology, peer_id)
+    def __init__(self, topology: Topology, peer_id: str, frames: Frames = None) -> None:
+        super().__init__(topology, peer_id, frames)
         self._causal, self._columns = self.spec.target is None, self.spec.text
-        self.read_both(self._read)
+        self.read_tables([self.spec.target] if self.spec.target else self._names)
         files = ModelFiles.find(topology.model, topology.folder)
         config = files.text_config()
         _require_head(files.name, config, self._causal)
@@ -113,7 +113,6 @@ class TextSource(RowSource[TextEncoding]):
     def shared_settings(self) -> dict[str, str]:
         return super().shared_settings() | {
             "max_length": str(self._length),
-            "target": "unset" if self._causal else "set",
             "text": "a pair of columns" if len(self._names) > 1 else "one column",
         }
 
@@ -158,15 +157,13 @@ class TextSource(RowSource[TextEncoding]):
     def _names(self) -> list[str]:
         return self._columns or [DEFAULT_COLUMN]
 
-    def _read(self, path: Path, training: bool) -> CsvContent:
-        content, target_name = read_bytes(path), self.spec.target
-        table = parse_rows(content, str(path), [target_name] if target_name else self._names)
+    def content(self, table: Table, digest: str, training: bool, problems: Problems) -> CsvContent:
         self._columns = self._columns or [self._likely_column(table)]
         reader = self.reader_of(self._with_text(table))
-        if target_name:
-            reader, target = self.labelled(reader)
+        if self.spec.target:
+            reader, target = self.labelled(reader, problems)
         else:
-            target = Target(str(path), None, np.zeros(len(reader.table.rows)))
+            target = Target(table.file, None, np.zeros(len(reader.table.rows)))
         if training:
             self.find_people(reader, {}, set(table.columns) - set(map(column_key, self._names)))
         keys = [
@@ -174,7 +171,7 @@ class TextSource(RowSource[TextEncoding]):
             for text in text_columns(reader.table, self._names)
         ]
         identities = Identities.of([*keys, *target.columns()], self.group_keys(reader))
-        return CsvContent(hashlib.sha256(content).hexdigest(), target, identities, reader)
+        return CsvContent(digest, target, identities, reader)
 
     def _likely_column(self, table: Table) -> str:
         others = [cells.name for key, cells in table.columns.items() if key not in self.taken]

@@ -2,7 +2,8 @@
 
 import re
 import unicodedata
-from collections.abc import Iterable, Sequence
+from collections import Counter
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,6 +14,13 @@ from dasgd_node.errors import InputError
 
 # Short words whose case never carries meaning, unlike a letter's or a genotype's.
 _CASELESS = {"no", "ok", "y", "n", "ja", "si"}
+# Each family lists the ways to write one pair of answers.
+_FAMILIES = (
+    (("yes", "no"), ("y", "n"), ("true", "false"), ("t", "f"), ("ja", "nein"), ("oui", "non")),
+    (("male", "female"), ("m", "f"), ("man", "woman")),
+    (("positive", "negative"), ("pos", "neg")),
+)
+_PAIRED = {word for family in _FAMILIES for pair in family for word in pair}
 
 
 def word_key(word: str, match_case: bool | None) -> str:
@@ -23,11 +31,34 @@ def word_key(word: str, match_case: bool | None) -> str:
     return tidy if match_case else tidy.casefold()
 
 
-def vocabulary(words: Iterable[str], match_case: bool | None) -> list[str]:
-    """The first spelling of each word, with whole numbers by value and the rest by alphabet."""
-    first: dict[str, str] = {}
-    for word in words:
-        first.setdefault(word_key(word, match_case), word)
+def meanings(words: Iterable[str], match_case: bool | None) -> dict[str, str]:
+    """A key for each word of one column. `Y` has that of `yes`, unless it may be a mere code."""
+    keys = {word: word_key(word, match_case) for word in words}
+    found = set(keys.values())
+    letters = {key for key in found if len(key) == 1}
+    for family in _FAMILIES:
+        sides = {word: family[0][side] for pair in family for side, word in enumerate(pair)}
+        plain = letters <= sides.keys() and len({sides[key] for key in letters}) == len(letters)
+        if plain and any(found.issuperset(pair) for pair in family):
+            return {word: sides.get(key, key) for word, key in keys.items()}
+    return keys
+
+
+def stands_for_a_pair(keys: Collection[str]) -> bool:
+    """Whether these are just yes and no, or the like."""
+    return any(set(keys) == set(pair) for family in _FAMILIES for pair in family)
+
+
+def vocabulary(words: Iterable[str], match_case: bool | None, join: bool = False) -> list[str]:
+    """The first spelling of each word, with whole numbers by value and the rest by alphabet.
+
+    With `join`, words of one meaning count as one, under the commonest spelling.
+    """
+    keys, first = meanings(words := list(words), match_case), dict[str, str]()
+    counts = Counter(word_key(word, match_case) for word in words)
+    for word in sorted(words, key=lambda word: -counts[word_key(word, match_case)]):
+        first.setdefault(keys[word] if join else word_key(word, match_case), word)
+    first = {word_key(word, match_case): word for word in first.values()}
 
     def order(key: str) -> tuple[float, str]:
         return float(key) if re.fullmatch(r"-?[0-9]+", key) else np.inf, key
@@ -95,5 +126,12 @@ class Categorical:
     def places_in(self, known: Sequence[str], match_case: bool | None) -> np.ndarray:
         """Each row's place in `known`, or -1."""
         places = {word_key(word, match_case): place for place, word in enumerate(known)}
-        found = [places.get(word_key(word, match_case), -1) for word in self.spellings]
+
+        def place_of(word: str) -> int:
+            if (key := word_key(word, match_case)) in places or key not in _PAIRED:
+                return places.get(key, -1)
+            meaning = meanings([*known, word], match_case)
+            return next((p for p, other in enumerate(known) if meaning[other] == meaning[word]), -1)
+
+        found = list(map(place_of, self.spellings))
         return np.array(found, np.int64)[self.codes]

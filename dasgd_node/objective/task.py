@@ -1,6 +1,7 @@
 """One peer's model and data, from the topology's words to a Learner."""
 
 import json
+import logging
 import math
 from dataclasses import dataclass
 from functools import partial
@@ -52,6 +53,8 @@ from dasgd_node.privacy.gate import Fact, Gate
 from dasgd_node.privacy.private_gate import PrivateGate
 from dasgd_node.topology.model import GIVEN
 from dasgd_node.topology.schema import Topology
+
+log = logging.getLogger("dasgd")
 
 # A Dataset is known again by this many of its first samples.
 NAMING_SAMPLES = 16
@@ -168,6 +171,10 @@ class Task:
         return (
             files | self._blueprint.files | {CARD: card.model_dump_json(indent=2).encode() + b"\n"}
         )
+
+    def reading(self) -> list[tuple[str, str]]:
+        """How this device's files and columns are read. None of it leaves the device."""
+        return self._source.reading()
 
     def data_names(self) -> list[str]:
         """What this device's data is known by from run to run. None of it leaves the device."""
@@ -316,6 +323,7 @@ class Task:
         noisy = spec.batch_size is not None
         tunes = topology.algorithm.spec.self_tuning
         data = self._open(spec.preprocessing)
+        self._require_about_as_many(spec.samples[self._peer_id], len(data.train))
         self._complete(model, data, spec.private)
         samples = Samples(data, spec.batch_size, self._held_out(spec, data, seed), seed)
         loss, metric = self._given.loss or spec.loss, self._given.metric or training.metric
@@ -325,6 +333,14 @@ class Task:
         step = Step(model, self._step, spec.in_training) if spec.loss in OWN_LOSSES else None
         passes = PRIVATE if spec.private else TUNED if tunes and noisy else AS_WRITTEN
         return Learner(model, samples, scores, spec, training, self.device, passes, seed, step)
+
+    def _require_about_as_many(self, then: int, now: int) -> None:
+        """The run weighs this peer by the samples that it began with."""
+        change = f"its data has changed since the run began, from {then:,} samples to {now:,}"
+        if not then <= 2 * now <= 4 * then:
+            raise InputError(f"{change}; restore it, or start a new run with another --out")
+        if now != then:
+            log.warning("%s", change, extra={"peer": self._peer_id})
 
     def _open(self, preprocessing: dict[str, object]) -> LocalData:
         if self._opened is None or self._opened[0] != preprocessing:

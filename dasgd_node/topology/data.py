@@ -31,8 +31,9 @@ FILE_KINDS = (*ROW_KINDS, "image-folder", "npz")
 _IMAGE_SETS = ("digits", "mnist", "fashion-mnist", "cifar10", "cifar100")
 # The kinds of data that read each key. Any other would ignore it without a word.
 _READERS = {
-    **dict.fromkeys(("categorical", "ignore"), ("csv",)),
+    **dict.fromkeys(("columns", "categorical", "ignore"), ("csv",)),
     **dict.fromkeys(("missing", "decimal", "text", "max_length"), ROW_KINDS),
+    **dict.fromkeys(("header", "encoding", "accept"), ROW_KINDS),
     **dict.fromkeys(("target", "task", "group"), (*ROW_KINDS, "npz")),
     **dict.fromkeys(("test", "match_case"), FILE_KINDS),
     **dict.fromkeys(("image_size", "channels"), ("image-folder",)),
@@ -60,6 +61,12 @@ class DataOptions(Section):
     classes: Words | None = Field(None, description="The classes. Default: from the data.")
     group: str | None = Field(
         None, description="The column or array that identifies a person, or `none`."
+    )
+    header: bool | None = Field(None, description="False numbers a file's columns from 1.")
+    encoding: str | None = Field(None, description="Of a text file. Default: from its bytes.")
+    columns: Words | None = Field(None, min_length=1, description="The only columns to use.")
+    accept: Words | None = Field(
+        None, description="Columns whose values are right, however they differ or look."
     )
     categorical: Words | None = Field(None, description="Columns to read as categories.")
     ignore: Words | None = Field(None, description="Columns to leave out.")
@@ -93,6 +100,15 @@ class DataOptions(Section):
     def _no_switches(cls, given: Any) -> Any:
         if isinstance(given, list) and any(isinstance(name, bool) for name in given):
             raise ValueError('put quotes around words such as "yes" and "true"')
+        return given
+
+    @field_validator("encoding")
+    @classmethod
+    def _known_encoding(cls, given: str) -> str:
+        try:
+            "text".encode(given)
+        except (LookupError, ValueError):
+            raise ValueError(f"unknown encoding '{given}'; try utf-8 or windows-1252") from None
         return given
 
     @field_validator("channels")

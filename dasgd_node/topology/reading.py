@@ -15,6 +15,7 @@ from dasgd_node.topology.schema import Topology
 MAX_BYTES = 1 << 20
 MAX_DEPTH = 20
 MAX_VALUES = 200_000
+_NO_BREAK_SPACES = re.compile(rb"(?<![^\s:,-])(\xc2\xa0)+")
 
 
 class _Loader(yaml.SafeLoader):
@@ -58,6 +59,8 @@ def load_topology(path: str | Path) -> Topology:
             content = file.read(MAX_BYTES + 1)
         if len(content) > MAX_BYTES:
             raise InputError(f"{path} is larger than the 1 MiB that a topology file may be")
+        # Text that is copied from a web page has no-break spaces where YAML needs plain ones.
+        content = _NO_BREAK_SPACES.sub(lambda found: b" " * (len(found[0]) // 2), content)
         document = yaml.load(content, _Loader)
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from None

@@ -115,6 +115,7 @@ class ThreadGate:
 
     def __init__(self, members, peer):
         self._members, self._peer = members, peer
+        self.me, self.members = peer, members.ids
         self._random, self._first = members.randoms[peer], peer == members.ids[0]
         self.private = members.sigma is not None
 

@@ -10,7 +10,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dasgd_node.data.csv_file import Cells, parse_table
+from dasgd_node.data.cells import Cells
+from dasgd_node.data.csv_file import parse_table
 from dasgd_node.data.quantities import as_numbers, parse_dates
 from dasgd_node.errors import InputError
 from tests.data.sites import agreed

@@ -1,5 +1,6 @@
 """Validate a topology, and show its mixing, its traffic and a private run's plan.
 
+With --data, on a device: show how each column is read, and all that would leave the device.
 With --connect, on a device: test its certificate, port, data, model, memory and neighbours.
 """
 
@@ -19,7 +20,10 @@ if TYPE_CHECKING:
 def configure(parser: ArgumentParser) -> None:
     add_topology(parser)
     parser.add_argument("--connect", action="store_true", help="test this device and its links")
-    parser.add_argument("--id", help="with --connect: which peer this device is")
+    parser.add_argument(
+        "--data", action="store_true", help="show how this device's data is read, and what leaves"
+    )
+    parser.add_argument("--id", help="with --connect or --data: which peer this device is")
     parser.add_argument(
         "--wait",
         type=between(float, 0.0, 86_400.0),
@@ -33,18 +37,28 @@ def run(arguments: Namespace) -> None:
     from dasgd_node.topology.overview import overview
     from dasgd_node.topology.reading import load_topology
 
-    if arguments.connect != (arguments.id is not None):
-        raise InputError("--connect and --id go together: say which peer this device is")
+    if (arguments.connect or arguments.data) != (arguments.id is not None):
+        option = "--data" if arguments.data else "--connect" if arguments.connect else None
+        raise InputError(
+            f"{option or '--data or --connect'} and --id go together: say which peer this device is"
+        )
     topology = load_topology(arguments.topology)
-    me = topology.peer(arguments.id) if arguments.connect else None
-    if me:
+    me = None if arguments.id is None else topology.peer(arguments.id)
+    if arguments.connect:
         topology.require_privacy_choice()
     print(f"{arguments.topology} is valid.")
     for heading, fact in overview(topology).items():
         print(f"  {heading:<13} {fact}")
-    if me:
+    if me and arguments.data:
+        sys.stdout.flush()
+
+        from dasgd_node.deploy.preflight.disclosure import data_lines
+
+        for line in data_lines(topology, me.id):
+            print(printable(line), flush=True)
+    if me and arguments.connect:
         _connect(topology, me, arguments.wait)
-    elif topology.budget:
+    if topology.budget and not me:
         sys.stdout.flush()
 
         from dasgd_node.deploy.preflight.budget import plan_lines

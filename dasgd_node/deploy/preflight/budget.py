@@ -2,7 +2,7 @@
 
 import logging
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from itertools import pairwise
@@ -42,7 +42,11 @@ def dry_task(topology: Topology, peer: str, emulated: bool = False) -> Task:
     return Task(topology, peer, Given(), 0, token_bytes(16), emulated)
 
 
-def dry_negotiation(tasks: Mapping[str, Task], privacy: Privacy) -> tuple[DataSpec, Budget]:
+def dry_negotiation(
+    tasks: Mapping[str, Task],
+    privacy: Privacy,
+    gate: Callable[[Group, Budget, None], PrivateGate] = PrivateGate,
+) -> tuple[DataSpec, Budget]:
     """What these peers would agree on among themselves, and their budget afterwards."""
     peers, board, failed = list(tasks), Switchboard(), threading.Event()
     chain = Weights.metropolis(peers, list(pairwise(peers)))
@@ -54,7 +58,7 @@ def dry_negotiation(tasks: Mapping[str, Task], privacy: Privacy) -> tuple[DataSp
         budget = _unrecorded(privacy)
         with board.lock:
             try:
-                return tasks[mesh.me].negotiate(PrivateGate(Group(mesh), budget, None)), budget
+                return tasks[mesh.me].negotiate(gate(Group(mesh), budget, None)), budget
             except Exception as error:
                 # The first is the cause, and the others only see their neighbour go.
                 errors.append(error)

@@ -43,7 +43,7 @@ def check_device(topology: Topology, me: str) -> Generator[Finding, None, dict[s
             task = dry_task(topology, me)
             yield Finding("tally", tally_of(task, privacy) or "nothing is spent on this data yet")
         else:
-            task = Task(_alone(topology, me) if from_files else topology, me, Given(), 0)
+            task = Task(alone(topology, me) if from_files else topology, me, Given(), 0)
         shapes = dict(task.shapes)
         try:
             terms = _terms(topology, task, me)
@@ -114,7 +114,7 @@ def _tally_folder() -> Finding:
     return Finding("tally folder", f"{folder} can be written")
 
 
-def _alone(topology: Topology, me: str) -> Topology:
+def alone(topology: Topology, me: str) -> Topology:
     """Files are shared out by comparing all peers' digests, which are not to be had yet."""
     kept = topology.model_dump(
         mode="json", exclude_unset=True, exclude={"peers", "graph", "edges", "network"}
