@@ -81,12 +81,18 @@ class Training(Section):
         None, description="`module:function` from (model, batch) to the loss, in place of `loss`."
     )
     ignore_index: int | None = Field(None, description="A label that does not count, beside -100.")
+    class_weights: Annotated[Literal["balanced"] | dict[str, Positive] | None, AnyCase] = Field(
+        None, description="`balanced`, or a weight in the loss for each class by name."
+    )
     metric: str | dict[str, str] | None = Field(
         None, description="`module:function`, or several by name, reported beside the loss."
     )
     evaluate_every: Count | None = Field(None, description="Iterations between evaluations.")
     pace: Annotated[Literal["auto", "fixed"], AnyCase] | None = Field(
         None, description="`fixed` keeps `auto` from adapting to slow links and devices."
+    )
+    train_alone: bool | None = Field(
+        None, description="Afterwards each site also trains alone, and compares the two models."
     )
 
     @field_validator("batch_size", mode="wrap")
@@ -117,6 +123,25 @@ class Training(Section):
         # Peers compare settings as text.
         return dict(sorted(metric.items())) if isinstance(metric, dict) else metric
 
+    @field_validator("class_weights", mode="wrap")
+    @classmethod
+    def _class_weights(cls, given: Any, check: Any) -> Any:
+        if isinstance(given, dict) and any(isinstance(name, bool) for name in given):
+            raise ValueError("put class names such as yes, no, true and false in quotes")
+        try:
+            weights = check(given)
+        except ValueError:
+            raise ValueError(
+                "give `balanced`, or class names with a positive number each"
+            ) from None
+        return (dict(sorted(weights.items())) or None) if isinstance(weights, dict) else weights
+
+    @field_validator("train_alone")
+    @classmethod
+    def _train_alone(cls, given: bool | None) -> bool | None:
+        # So that `false` is the same run as no key at all.
+        return given or None
+
     @property
     def functions(self) -> list[str]:
         """Each `module:function` that the section names."""
@@ -134,6 +159,9 @@ class Network(Section):
     linger: float = Field(10, ge=0, description="How long a finished node awaits missing ones.")
     quorum: Count | None = Field(None, description="Peers needed to go on. Default: a majority.")
     checkpoint_every: Positive = Field(60, description="Time between checkpoints.")
+    traffic: Annotated[Literal["auto", "low"], AnyCase] = Field(
+        "auto", description="`low` sends as few bytes as the accuracy allows."
+    )
     certs: str = Field("certs", description="The folder of certificates and keys.")
 
 
