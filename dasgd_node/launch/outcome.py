@@ -13,6 +13,8 @@ _SAME_EVERYWHERE = (
     "stop_reason",
     "verdict",
     "compared_with",
+    "scored_on",
+    "suspect_sites",
     "iterations",
     "epochs",
     "batch_size",

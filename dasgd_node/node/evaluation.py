@@ -1,14 +1,19 @@
 """Scores over the whole network, from each peer's own samples."""
 
+import itertools
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Annotated, Any
 
 import torch
 from pydantic import BaseModel, ConfigDict, Field
 from torch import Tensor
 
+from dasgd_node.node.answers import Answers, names_of, task_of
+from dasgd_node.node.conclusion import Evidence, conclude, to_tell
+from dasgd_node.node.linear import Equations, is_linear
 from dasgd_node.node.record import Record
 from dasgd_node.node.replica import Replica
 from dasgd_node.node.state import Scores, State
@@ -16,6 +21,9 @@ from dasgd_node.objective.guessing import Guess, TargetCounter, TargetCounts
 from dasgd_node.optim.sharding import statistics_piece
 from dasgd_node.optim.vectors import sketch
 from dasgd_node.privacy.gate import Fact, Gate
+from dasgd_node.scores.findings import Findings, Site, standing
+from dasgd_node.scores.scorecard import Scorecard
+from dasgd_node.scores.survival import SurvivalGrid
 
 # Iterations between evaluations: an epoch within these bounds, or a fixed number at full batch.
 INTERVAL_BOUNDS = (10, 250)
@@ -33,6 +41,8 @@ PLAINLY_LOWER = 0.5
 # A sketch of x this wide gives its distance from the members' mean to within about a fifth.
 SKETCH_WIDTH = 17
 NEGLIGIBLE = 1e-9
+# A site's labels are also checked on this many training samples, as its test set may be sound.
+CHECKED_SAMPLES = 128
 
 # A number of samples, or of labels that count, and the means over them.
 Evaluated = tuple[float, Scores]
@@ -62,8 +72,11 @@ class Evaluation:
     # What is this peer's alone.
     own: Scores
     broken: list[str]
-    # With the final scores: what guessing would score, if that is known.
+    # With the final scores: what guessing would score, if that is known, all that the network
+    # has found, and this peer's own part in full.
     guess: Guess | None = None
+    findings: Findings | None = None
+    site: Site | None = None
 
 
 class Evaluator:
@@ -132,10 +145,19 @@ class Evaluator:
             lambda: self._replica.buffer_record().pack(),
             lambda data: self._replica.restore_buffers(Record.unpack(data)),
         )
-        held, tested, counts = self._scored_in_full(x)
+        counter = TargetCounter(learner.spec, learner.model.labels)
+        answers = Answers(learner.spec, learner.model.labels)
+        held = tested = learner.evaluate(
+            x, counter.passing(learner.final_test()), True, answers.add
+        )
+        if learner.samples.has_test:
+            held = learner.evaluate(x, learner.samples.held_out(), final=True)
         result = self._pooled(state, loss if finite else None, held, tested, None)
-        counts = gate.pool(Fact.SCORES, counts, TargetCounts, TargetCounts.merged)
-        return replace(result, guess=counts.guess(state.ledger.spec))
+        if result.broken:
+            return result
+        counts = gate.pool(Fact.SCORES, counter.counts, TargetCounts, TargetCounts.merged)
+        site, guess = self._site(x, tested, answers), counts.guess(state.ledger.spec)
+        return replace(result, guess=guess, findings=self._findings_at(x, site, answers), site=site)
 
     def as_at_start(self, state: State[Any], x: Tensor, final: Scores) -> Scores:
         """The `final` scores, or where the samples matter, x's on those of the first scores."""
@@ -145,18 +167,48 @@ class Evaluator:
         tested = learner.evaluate(x, learner.samples.test(FIRST_TEST_SAMPLES))
         return self._pooled(state, final.get("train_loss"), (0, {}), tested, None).scores
 
-    def local_scores(self, x: Tensor) -> Scores:
+    def own_scores(self, x: Tensor) -> Site:
         """What `final` finds at this peer. It makes no exchange."""
-        return local(self._scored_in_full(x)[1])
-
-    def _scored_in_full(self, x: Tensor) -> tuple[Evaluated, Evaluated, TargetCounts]:
-        """On the held-out and the test samples, with the latter's targets."""
         learner = self._learner
-        counter = TargetCounter(learner.spec, learner.model.labels)
-        tested = learner.evaluate(x, counter.passing(learner.samples.test()), final=True)
-        if not learner.samples.has_test:
-            return tested, tested, counter.counts
-        return learner.evaluate(x, learner.samples.held_out(), final=True), tested, counter.counts
+        answers = Answers(learner.spec, learner.model.labels)
+        return self._site(x, learner.evaluate(x, learner.final_test(), True, answers.add), answers)
+
+    def _site(self, x: Tensor, tested: Evaluated, answers: Answers) -> Site:
+        spec, counts = self._learner.spec, answers.counts()
+        card = counts and counts.scorecard(names_of(spec))
+        trained = self._on_training_samples(x) if answers.task and len(spec.samples) > 1 else None
+        return Site(
+            samples=answers.rows,
+            held_out=not self._learner.samples.has_test,
+            means={name: mean for name, mean in tested[1].items() if math.isfinite(mean)},
+            card=card,
+            standing=standing(card, trained),
+        )
+
+    def _on_training_samples(self, x: Tensor) -> Scorecard | None:
+        learner, samples = self._learner, self._learner.samples
+        answers = Answers(learner.spec, learner.model.labels)
+        rows = min(CHECKED_SAMPLES, len(samples.examples) - samples.rows_held_out)
+        steps = range(max(rows // samples.batch_size, 1))
+        batches = itertools.chain.from_iterable(map(samples.training, steps))
+        learner.evaluate(x, batches, True, answers.add)
+        counts = answers.counts()
+        return counts and counts.scorecard()
+
+    def _findings_at(self, x: Tensor, site: Site, answers: Answers) -> Findings:
+        """Logarithms round differently from device to device, so one member works them out."""
+        learner, gate, grid = self._learner, self._gate, None
+        if task_of(learner.spec) == "survival":
+            grid = gate.pool(Fact.SCORES, answers.grid(), SurvivalGrid, SurvivalGrid.merged)
+        equations = Equations.at(learner, x) if is_linear(learner) else None
+        own = Evidence(
+            sites={gate.me: to_tell(site, len(gate.members))},
+            counts=answers.counts(grid),
+            whole=answers.task is not None,
+            information=equations and equations.information(),
+        )
+        work_out = partial(conclude, learner, gate.members, equations)
+        return gate.conclude(Fact.SCORES, own, Evidence, Evidence.merged, work_out, Findings)
 
     def _pool_statistics(self) -> bool:
         """Make BatchNorm's statistics the network's. False if this peer's own had overflowed."""

@@ -4,11 +4,12 @@ The node works in views: spells in which the same links are up. When a link brea
 the transaction in progress is dropped, the members meet, and training goes on among them.
 """
 
+import copy
 import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,7 @@ from dasgd_node.errors import DasgdError, DivergedError, Interrupted, StorageErr
 from dasgd_node.node import meeting
 from dasgd_node.node.agreement import run_settings, shared_settings
 from dasgd_node.node.allocator import return_freed_memory
+from dasgd_node.node.alone import train_alone
 from dasgd_node.node.evaluation import Evaluator
 from dasgd_node.node.folder import REPLACED_MODEL
 from dasgd_node.node.journal import Journal
@@ -111,6 +113,8 @@ class Node:
                     journal.event(at, "resumed", f"resuming from iteration {at}")
             connect(self._handshake)
             self._live()
+            if self._topology.training.train_alone and not self._store.has_trained_alone:
+                self._train_alone()
         except DasgdError as error:
             if replica := self._unsaved:
                 with suppress(StorageError):
@@ -136,12 +140,31 @@ class Node:
     def _load_task(self) -> None:
         setup, privacy = self._setup, self._topology.budget
         tally = self._tally = Tally(setup.out / setup.peer_id, privacy) if privacy else None
-        secret = tally.secret if tally else None
-        self._task = Task(
-            self._topology, setup.peer_id, setup.given, setup.local_index, secret, setup.emulated
-        )
+        if self._topology.training.train_alone:
+            with blaming("training.train_alone needs a copy of the model"):
+                self._untrained = replace(setup.given, model=copy.deepcopy(setup.given.model))
+        self._task = self._new_task(setup.given)
         if tally:
             tally.note_data(self._task.data_names())
+
+    def _new_task(self, given: Given) -> Task:
+        setup, secret = self._setup, self._tally.secret if self._tally else None
+        return Task(self._topology, setup.peer_id, given, setup.local_index, secret, setup.emulated)
+
+    def _train_alone(self) -> None:
+        """After the network is done with this node. A failure here takes nothing from the run."""
+        assert self.replica is not None
+        me, spec, say = self._setup.peer_id, self.replica.state.ledger.spec, self._journal.say
+        if not (site := self.replica.state.site) or not site.samples:
+            say("not training alone, as this site has no test rows to compare on", warn=True)
+            return
+        say("the model is saved; now training alone, to compare")
+        try:
+            task = self._new_task(self._untrained)
+            if alone := train_alone(self._topology, me, task, spec, self._mesh.leaving):
+                self._store.save_alone(self.replica, alone)
+        except DasgdError as error:
+            say(f"there is no comparison with training alone: {error}", warn=True)
 
     def _privacy_summary(self) -> dict[str, Any]:
         return self._tally.summary() if self._tally else {}
@@ -222,11 +245,9 @@ class Node:
             )
         elif gate.me not in holders:
             say("the others have finished the run; taking their model", warn=True)
-        scores = state.local_scores
-        if scores is None:
-            scores = Evaluator(replica, gate).local_scores(state.iterate.x)
+        site = state.site or Evaluator(replica, gate).own_scores(state.iterate.x)
         self._served.clear()
-        replica.confirm(scores)
+        replica.confirm(site)
         self._store.save_result(
             replica, self._task.exports(state.ledger.spec), self._privacy_summary()
         )

@@ -2,23 +2,33 @@
 
 import math
 from dataclasses import replace
-from typing import Any
+from functools import partial
+from typing import Annotated, Any
 
-import numpy as np
+from pydantic import Field
 from torch import Tensor
 
 from dasgd_node.data.spec import DataSpec
+from dasgd_node.node.answers import names_of
 from dasgd_node.node.evaluation import INTERIM_TEST_SAMPLES, Evaluation, Evaluator, local
+from dasgd_node.node.linear import is_linear
 from dasgd_node.node.replica import Replica
 from dasgd_node.node.state import State
 from dasgd_node.objective.guessing import LUCKY_ERRORS, Guess
+from dasgd_node.privacy.gate import Fact
 from dasgd_node.privacy.private_gate import PrivateGate
+from dasgd_node.scores.findings import Findings, scored_on
+from dasgd_node.scores.noisy import MOST_CLASS_LOSS, Histograms, Kind, NoisyScoring
+from dasgd_node.scores.scorecard import MOST_CURVES, Rows
 
-# A person's loss counts up to this: for classes, and in a regression target's variances.
-MOST_CLASS_LOSS = 6.0
-MOST_SQUARED_ERROR = 4.0
-# Each measure's part of the scores' budget, relative to the others'.
-SHARES = {"accuracy": 4, "loss": 1}
+# A site's outputs for a row with one target, and the people in its test set.
+Sizes = tuple[Annotated[int, Field(ge=0, le=MOST_CURVES)], Rows]
+_NO_RANGE = "Under privacy this loss is not released, since its range is not known."
+_SPENT = "Faults voided the final scores, and the budget allows no further try."
+_NO_TABLE = (
+    "Under privacy there is no table of coefficients: their errors need the Hessian, which the "
+    "budget does not cover, and they would leave out the noise of training."
+)
 
 
 class PrivateEvaluator(Evaluator):
@@ -31,39 +41,68 @@ class PrivateEvaluator(Evaluator):
         return Evaluation({}, local(self._learner.evaluate(state.iterate.x, tests)), [])
 
     def final(self, state: State[Any], x: Tensor) -> Evaluation:
-        """Means over people. Each gives a measure v in [0, 1] as the pair (v, 1 - v).
+        """Scores in which each person counts once, however many rows they have."""
+        spec, samples, gate = state.ledger.spec, self._learner.samples, self._private_gate
+        site, rows = self.own_scores(x), self._replica.private_gradients
+        assert rows is not None
+        sizes = gate.share(Fact.SIZES, (rows.width, samples.test_people), Sizes)
+        scoring, noisy = _scoring(spec, sizes), None
+        if scoring:
+            vector = gate.noisy_scores(scoring.vector(*rows.of_scored(x, samples)))
+            noisy = None if vector is None else scoring.histograms(vector)
+        # Logarithms round differently from device to device, so one member's findings stand.
+        work_out = partial(self._findings, spec, sizes, scoring, noisy)
+        findings = gate.conclude(Fact.STATE, None, None, lambda *_: None, work_out, Findings)
+        if not (scoring and noisy and findings.card):
+            return Evaluation({}, {}, [], findings=findings, site=site)
+        accuracy = findings.card.scores.get("accuracy")
+        found = {"test_loss": scoring.loss(noisy), "test_accuracy": accuracy and accuracy.value}
+        scores = {name: value for name, value in found.items() if value is not None}
+        guess = _guess(spec, scoring, max(findings.card.samples, 1))
+        return Evaluation(scores, {}, [], guess, findings, site)
 
-        A pair's norm is at most 1, and the two sums add up to the number of people, which is
-        itself a secret where people are held out at random.
-        """
-        own, ranges = self.local_scores(x), _ranges(state.ledger.spec)
-        if not ranges:
-            return Evaluation({}, own, [])
-        assert self._replica.private_gradients is not None
-        samples, total = self._learner.samples, sum(SHARES[name] for name in ranges)
-        found = self._replica.private_gradients.scores(
-            x, samples.scored_people(), samples.fetch_scored
+    def _findings(
+        self,
+        spec: DataSpec,
+        sizes: dict[str, Sizes],
+        scoring: NoisyScoring | None,
+        noisy: Histograms | None,
+        _: None,
+    ) -> Findings:
+        card = scoring.scorecard(noisy, names_of(spec)) if scoring and noisy else None
+        rows = scored_on({peer: not tested for peer, (_, tested) in sizes.items()})
+        # Only the number of people who are held out is a secret.
+        public = sum(tested for _, tested in sizes.values()) if rows == "test set" else None
+        notes = [] if card else [_SPENT if scoring else _NO_RANGE]
+        return Findings(
+            samples=public or (card.samples if card else None),
+            scored_on=rows,
+            card=card,
+            notes=notes + [_NO_TABLE] * is_linear(self._learner),
         )
-        pairs = []
-        for name, most in ranges.items():
-            values = (found[name] / most).clip(0, 1)
-            pairs.append(
-                math.sqrt(SHARES[name] / total) * np.array([values.sum(), (1 - values).sum()])
-            )
-        if (sums := self._private_gate.noisy_scores(np.concatenate(pairs))) is None:
-            return Evaluation({}, own, [])
-        scores = {
-            f"test_{name}": most * part / (part + rest)
-            for (name, most), (part, rest) in zip(
-                ranges.items(), sums.clip(0).reshape(-1, 2).tolist(), strict=True
-            )
-            if part + rest
-        }
-        people = sums.sum() / sum(math.sqrt(SHARES[name] / total) for name in ranges)
-        return Evaluation(scores, own, [], _guess(state.ledger.spec, max(float(people), 1.0)))
 
 
-def _guess(spec: DataSpec, people: float) -> Guess | None:
+def _scoring(spec: DataSpec, sizes: dict[str, Sizes]) -> NoisyScoring | None:
+    """None for a loss whose range is not known."""
+    assert spec.allocation is not None
+    widths = {width for width, _ in sizes.values()}
+    width = widths.pop() if len(widths) == 1 else 0
+    kind: Kind
+    if spec.scored_as in ("cross_entropy", "bce"):
+        kind = "several" if width > 2 else "two" if width else "accuracy"
+    elif spec.loss == "mse":
+        kind = "quantity" if width and len(spec.target_mean) == 1 else "loss"
+    else:
+        return None
+    people = sum(
+        tested or round(spec.people[peer] * spec.held_out_share[peer])
+        for peer, (_, tested) in sizes.items()
+    )
+    mean, sigma = (spec.target_mean or [0.0])[0], spec.allocation.scores_sigma
+    return NoisyScoring(kind, sigma, people, max(width, 2), mean, spec.target_scale)
+
+
+def _guess(spec: DataSpec, scoring: NoisyScoring, people: float) -> Guess | None:
     """From what has been released: the number of classes, or the targets' noisy spread."""
     classes = len(spec.preprocessing.get("classes") or ()) or spec.outputs or 0
     if spec.loss == "mse":
@@ -72,27 +111,16 @@ def _guess(spec: DataSpec, people: float) -> Guess | None:
         guess = Guess.of_classes(min(math.log(classes), MOST_CLASS_LOSS), 1 / classes, people)
     else:
         return None
-    assert spec.allocation is not None
-    ranges = _ranges(spec)
-    total = sum(SHARES[name] for name in ranges)
 
-    def widened(margin: float, name: str, value: float) -> float:
+    def widened(margin: float, noise: float, value: float, most: float) -> float:
         """By the noise in part / (part + rest), where each of the two has a draw of its own."""
-        noise = sigma * math.sqrt(total / SHARES[name]) / people
-        return math.hypot(margin, LUCKY_ERRORS * noise * math.hypot(value, ranges[name] - value))
+        return math.hypot(margin, LUCKY_ERRORS * noise / people * math.hypot(value, most - value))
 
-    sigma = spec.allocation.scores_sigma
-    guess = replace(guess, loss_margin=widened(guess.loss_margin, "loss", guess.loss))
+    margin = widened(guess.loss_margin, scoring.noise("loss"), guess.loss, scoring.most_loss)
+    guess = replace(guess, loss_margin=margin)
     if guess.accuracy is None:
         return guess
-    return replace(
-        guess, accuracy_margin=widened(guess.accuracy_margin, "accuracy", guess.accuracy)
-    )
-
-
-def _ranges(spec: DataSpec) -> dict[str, float]:
-    """The measures whose range is known. A user's own loss and metric stay at their site."""
-    if spec.scored_as in ("cross_entropy", "bce"):
-        return {"loss": MOST_CLASS_LOSS, "accuracy": 1.0}
-    variance = spec.target_scale * spec.target_scale
-    return {"loss": MOST_SQUARED_ERROR * variance} if spec.loss == "mse" else {}
+    # With two classes, the right answers are in two cells, and so are the wrong ones.
+    two = scoring.kind == "two"
+    noise = math.sqrt(2) * scoring.noise("confusion") if two else scoring.noise("accuracy")
+    return replace(guess, accuracy_margin=widened(guess.accuracy_margin, noise, guess.accuracy, 1))

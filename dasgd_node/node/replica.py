@@ -12,9 +12,9 @@ from torch import Tensor
 
 from dasgd_node.data.spec import DataSpec
 from dasgd_node.node.record import Record
+from dasgd_node.node.row_scores import RowScores
 from dasgd_node.node.state import (
     Ledger,
-    Scores,
     State,
     from_json,
     tensors_in,
@@ -23,13 +23,13 @@ from dasgd_node.node.state import (
 )
 from dasgd_node.objective.flat import digest
 from dasgd_node.objective.learner import Learner
-from dasgd_node.objective.private import PrivateGradients
 from dasgd_node.objective.tracing import Fingerprint
 from dasgd_node.optim.method import Iterate, Problem, choose_method
 from dasgd_node.optim.pace import Pace
 from dasgd_node.optim.recovery import Recovery
 from dasgd_node.optim.sharding import cut
 from dasgd_node.optim.stopping import Halt, Progress, Stopping
+from dasgd_node.scores.findings import Site
 from dasgd_node.topology.schema import Topology
 
 # No method's state has more vectors that another peer may copy.
@@ -63,7 +63,7 @@ class Replica:
         settings, full_batch = topology.algorithm, spec.batch_size is None
         shards = cut(learner.flat, len(topology.peers))
         plan = spec.allocation and spec.allocation.training
-        self.private_gradients = PrivateGradients(learner) if plan else None
+        self.private_gradients = RowScores(learner) if plan else None
         self.method = method = choose_method(
             Problem(
                 settings,
@@ -110,9 +110,9 @@ class Replica:
         ledger = replace(state.ledger, commits=state.ledger.commits + 1, view=view)
         self.state = replace(state, ledger=ledger)
 
-    def confirm(self, local_scores: Scores) -> None:
+    def confirm(self, site: Site) -> None:
         """Note that this peer is about to save the finished state as the run's model."""
-        self.state = replace(self.state, confirmed=True, local_scores=local_scores)
+        self.state = replace(self.state, confirmed=True, site=site)
 
     def in_step(self, state: State[Any]) -> bool:
         """Whether all members hold the same x."""

@@ -14,6 +14,7 @@ from dasgd_node.optim.method import Iterate, Memory, own
 from dasgd_node.optim.pace import Pace
 from dasgd_node.optim.recovery import Recovery
 from dasgd_node.optim.stopping import Halt, Progress
+from dasgd_node.scores.findings import Findings, Site
 
 Scores = dict[str, float]
 Part = TypeVar("Part")
@@ -39,6 +40,7 @@ class Ledger:
     # The starting model's scores, and how the finished one compares.
     first_scores: Scores | None = None
     verdict: Verdict | None = None
+    findings: Findings | None = None
 
     def took_part(self, iteration: int) -> dict[str, int]:
         """For each peer, the iterations in which its data counted."""
@@ -68,7 +70,7 @@ class State(Generic[Memory]):
     # Whether this peer met a value that is not finite and has not yet backed off.
     troubled: bool = own(False)
     # Of a finished run: this peer's own scores, and whether a quorum is known to hold it.
-    local_scores: Scores | None = own()
+    site: Site | None = own()
     confirmed: bool = own(False)
 
     @property

@@ -83,4 +83,14 @@ def summarise(
     trained = {"train_loss": ledger.scores.get("train_loss")}
     verdict = ledger.verdict
     judged = {"verdict": verdict and verdict.outcome, "compared_with": verdict and verdict.bar}
-    return summary | trained | tested | judged | (state.local_scores or {})
+    found: dict[str, Any] = {}
+    if findings := ledger.findings:
+        found = {**findings.values(), "scored_on": findings.scored_on}
+        if not ledger.spec.private:
+            # A user's metric keeps its name, also where it has no value.
+            found |= dict.fromkeys(f"test_{name}" for name in learner.metrics)
+            found["suspect_sites"] = findings.suspects
+    own: dict[str, Any] = state.site.values("local_test_") if state.site else {}
+    if state.site:
+        own["local_standing"] = state.site.standing
+    return summary | trained | found | tested | judged | own

@@ -1,5 +1,6 @@
 """What a node keeps on disk, and when."""
 
+import json
 import time
 from collections.abc import Mapping
 from pathlib import Path
@@ -11,8 +12,10 @@ from pydantic import BaseModel
 from dasgd_node.errors import DasgdError, StorageError
 from dasgd_node.node.folder import (
     CHECKPOINT,
+    COEFFICIENTS,
     MODEL,
     REPLACED_MODEL,
+    SCORES,
     SETUP,
     SUMMARY,
     RunFolder,
@@ -24,8 +27,12 @@ from dasgd_node.node.record import Record
 from dasgd_node.node.replica import Replica
 from dasgd_node.node.state import Ledger, from_json
 from dasgd_node.node.status import summarise
+from dasgd_node.scores.findings import ScoresFile, Site
 from dasgd_node.transport.handshake import differences
 from dasgd_node.transport.mesh import Mesh
+
+# The prefix in summary.json of the scores of a model that the site trained by itself.
+ALONE = "local_alone_test_"
 
 
 class Own(BaseModel):
@@ -69,6 +76,10 @@ class Store:
     def has_model(self) -> bool:
         return (self._folder.path / MODEL).exists()
 
+    @property
+    def has_trained_alone(self) -> bool:
+        return f"{ALONE}samples" in (self._summary() or {})
+
     def resume(self, replica: Replica) -> None:
         """Load the checkpoint that was found."""
         record, self._record = self._record, None
@@ -107,6 +118,7 @@ class Store:
                 model.replace(self._folder.path / REPLACED_MODEL)
         self.checkpoint(replica)
         self.save_summary(replica, None, privacy)
+        self._save_scores(replica, None)
         for name, content in exports.items():
             with storing(path := self._folder.path / name):
                 path.parent.mkdir(parents=True, exist_ok=True)
@@ -120,8 +132,29 @@ class Store:
         summary = summarise(self._mesh.me, replica, self._totals(digits=2), error)
         replace_json(self._folder.path / SUMMARY, {**summary, **privacy})
 
+    def save_alone(self, replica: Replica, alone: Site) -> None:
+        """Add the scores of the model that this site trained by itself."""
+        self._save_scores(replica, alone)
+        if (summary := self._summary()) is not None:
+            replace_json(self._folder.path / SUMMARY, summary | alone.values(ALONE))
+
     def close(self) -> None:
         self._folder.close()
+
+    def _summary(self) -> dict[str, Any] | None:
+        try:
+            return dict(json.loads((self._folder.path / SUMMARY).read_bytes()))
+        except (OSError, ValueError, TypeError):
+            return None
+
+    def _save_scores(self, replica: Replica, alone: Site | None) -> None:
+        state, folder = replica.state, self._folder.path
+        if not (findings := state.ledger.findings):
+            return
+        scores = ScoresFile(id=self._mesh.me, network=findings, own=state.site, alone=alone)
+        replace_file(folder / SCORES, scores.model_dump_json().encode() + b"\n")
+        if table := findings.coefficients:
+            replace_file(folder / COEFFICIENTS, table.as_csv().encode(errors="replace"))
 
     def _totals(self, digits: int) -> dict[str, float]:
         own, mesh = self._own, self._mesh

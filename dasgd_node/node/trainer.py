@@ -159,12 +159,13 @@ class Trainer:
         verdict = judge(result.scores, result.guess, start or {}, end)
         # Logarithms round differently from device to device, so the first member's stands.
         verdict = self._gate.share(Fact.STATE, verdict, Verdict | None)[self._group.members[0]]
+        ledger = replace(state.ledger, scores=result.scores, findings=result.findings)
         return replace(
             state,
-            ledger=replace(state.ledger, scores=result.scores, verdict=verdict, finished=True),
+            ledger=replace(ledger, verdict=verdict, finished=True),
             recovery=replace(state.recovery, anchor=None),
             iterate=Iterate(x, x, state.iterate.stepsize, None),
-            local_scores={n: score for n, score in result.own.items() if n.startswith("local_")},
+            site=result.site,
         )
 
     def _iteration(self, state: State, adapts: bool = True) -> Iteration:

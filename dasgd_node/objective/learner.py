@@ -2,10 +2,11 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property, partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -21,13 +22,15 @@ from dasgd_node.models.devices import has_narrow_layers
 from dasgd_node.models.weights import saved_names
 from dasgd_node.objective.batchnorm import enter_training
 from dasgd_node.objective.flat import digest
-from dasgd_node.objective.losses import Measure
+from dasgd_node.objective.losses import Gathered, Measure, users_metrics
 from dasgd_node.objective.preparation import Pass, PreparedModel, Setting, made_up
 from dasgd_node.objective.steps import Step
 from dasgd_node.objective.tracing import Fingerprint
-from dasgd_node.topology.settings import Training
+from dasgd_node.topology.settings import LOSSES, Training
 
 CALIBRATION_BATCHES, FINAL_CALIBRATION_BATCHES = 4, 16
+# The final scores take up to this many rows at once, within this many multiplications and inputs.
+MOST_SCORED_ROWS, MOST_SCORED_WORK = 4096, 2**25
 # A fingerprint's rows, its tokens a row where true lengths are secret, and its most input values.
 MADE_UP_ROWS, MADE_UP_TOKENS, MOST_MADE_UP = 8, 4, 2**28
 # The weights are shaken this far for it, so that a layer that starts at zero hides nothing.
@@ -62,6 +65,14 @@ class Learner:
             prepare(self.model, setting)
         self.flat, self.norms = self.model.flat, self.model.norms
         self.running_statistics = self.model.running_statistics
+        self.metrics = users_metrics(self.model.measures, spec.scored_as)
+        inputs = sum(leaf.numel() for leaf in setting.few_rows.leaves if isinstance(leaf, Tensor))
+        work = int(setting.multiplications_a_sample) + inputs + 1
+        # Another loss may depend on the batch, and tokens on the longest row.
+        plain = spec.loss in LOSSES and all(
+            t.is_floating_point() for t in _inputs(setting.few_rows)
+        )
+        self._rows_scored = min(MOST_SCORED_WORK // work, MOST_SCORED_ROWS) if plain else 0
         self._l2, self._seed = training.l2, seed
         self._exact_gradients = spec.batch_size is None
         self._batches: tuple[int, list[Batch]] = (-1, [])
@@ -99,11 +110,15 @@ class Learner:
 
     @torch.no_grad()
     def evaluate(
-        self, x: Tensor, batches: Iterable[Batch], final: bool = False
+        self,
+        x: Tensor,
+        batches: Iterable[Batch],
+        final: bool = False,
+        watch: Callable[[Any, Batch], None] = lambda output, batch: None,
     ) -> tuple[int, dict[str, float]]:
         """The number of samples, or of labels that count, and each score's mean over them.
 
-        A final score uses full precision.
+        A final score uses full precision. `watch` is shown each output with its batch.
         """
         self.flat.write(x)
         self.model.enter_scoring()
@@ -111,13 +126,25 @@ class Learner:
         sums: dict[str, float] = defaultdict(float)
         scored = partial(self._scores, self.model.bfloat16 and not final)
         parts = (part for batch in batches for part in self._scoring_parts.run(scored, batch))
+        metrics = Gathered({name: self.model.measures[name] for name in self.metrics})
         with blaming("cannot evaluate the model"):
-            for count, scores in parts:
+            for part, output, count, scores in filter(None, parts):
+                watch(output, part)
+                metrics.add(output, part.target, len(part.rows), count)
                 for name, score in scores.items():
                     counts[name] += count
                     sums[name] += score * count
+            means = {name: total / counts[name] for name, total in sums.items()} | metrics.means()
         enter_training(self.model.module)
-        return counts["loss"], {name: total / counts[name] for name, total in sums.items()}
+        return counts["loss"], means
+
+    def final_test(self) -> Iterator[Batch]:
+        """All test samples, in larger batches where a row is little work."""
+        usual = self.samples.batch_size
+        self.samples.resize(max(usual, self._rows_scored))
+        batches = self.samples.test()
+        self.samples.resize(usual)
+        return batches
 
     @torch.no_grad()
     def calibrate(self, x: Tensor, iteration: int, final: bool = False) -> None:
@@ -267,13 +294,21 @@ class Learner:
         buffers = (b.detach().to_dense() for n, b in module.named_buffers() if n not in saved)
         return f"{numbers} {digest(buffers)}"
 
-    def _scores(self, bfloat16: bool, batch: Batch) -> tuple[int, dict[str, float]]:
+    def _scores(
+        self, bfloat16: bool, batch: Batch
+    ) -> tuple[Batch, Any, int, dict[str, float]] | None:
         model, batch = self.model, self.model.placed(batch)
         if not (count := model.count(batch)):
-            return 0, {}
+            return None
         output, found = model.scores(batch, bfloat16)
-        found |= {name: measure(output, batch.target) for name, measure in model.measures.items()}
+        for name, measure in model.measures.items():
+            if name not in self.metrics:
+                found[name] = measure(output, batch.target)
         scores = {name: float(value) for name, value in found.items()}
         if not math.isfinite(scores["loss"]) and not model.private:
             batch.require_finite()
-        return count, scores
+        return batch, output, count, scores
+
+
+def _inputs(batch: Batch) -> list[Tensor]:
+    return [leaf for leaf in replace(batch, target=None).leaves if isinstance(leaf, Tensor)]

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from dasgd_node.data.factories import load_function
 from dasgd_node.data.spec import OWN_LOSSES
@@ -23,6 +24,8 @@ Metrics = str | Measure | Mapping[str, str | Measure] | None
 IGNORED = -100
 # Where a dict holds the answer. torchvision's segmentation models use the first.
 OUTPUT_KEYS = ("out", "logits", "output")
+# A user's metric sees up to this many values of outputs and targets at once.
+MOST_GATHERED = 2**25
 
 
 @dataclass(frozen=True)
@@ -45,7 +48,7 @@ class Labels:
         return int((self(target) >= 0).sum())
 
 
-def _answer(output: Any) -> Tensor:
+def answer_in(output: Any) -> Tensor:
     """The tensor that a built-in loss reads, at 32 bits or more."""
     if not isinstance(output, Tensor):
         keys = list(output) if isinstance(output, Mapping) else []
@@ -68,7 +71,7 @@ def _like(output: Tensor, target: Tensor) -> Tensor:
 
 def _classes_second(output: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
     """Take sequence outputs as (N, classes, T) or (N, T, classes), and labels of any type."""
-    output = _answer(output)
+    output = answer_in(output)
     if output.shape == target.shape and target.is_floating_point():
         return output, target
     if target.ndim == output.ndim:
@@ -88,12 +91,12 @@ def cross_entropy(output: Tensor, target: Tensor) -> Tensor:
 
 
 def mse(output: Tensor, target: Tensor) -> Tensor:
-    output = _answer(output)
+    output = answer_in(output)
     return functional.mse_loss(output, _like(output, target))
 
 
 def bce(output: Tensor, target: Tensor) -> Tensor:
-    output = _answer(output)
+    output = answer_in(output)
     return functional.binary_cross_entropy_with_logits(output, _like(output, target))
 
 
@@ -104,7 +107,7 @@ def class_accuracy(output: Tensor, target: Tensor) -> Tensor:
 
 
 def sign_accuracy(output: Tensor, target: Tensor) -> Tensor:
-    output = _answer(output)
+    output = answer_in(output)
     return ((output > 0) == (_like(output, target) > 0.5)).float().mean()
 
 
@@ -154,6 +157,62 @@ def measures(
     if taken := sorted(named.keys() & {"loss", *found}):
         raise InputError(f"the run reports '{taken[0]}' itself; give that metric another name")
     return found | {name: resolved(given) for name, given in named.items()}
+
+
+class Gathered:
+    """Gives a user's metrics all rows at once, since such as AUROC are no means over batches.
+
+    It owns the batches that it has not yet scored. Those that cannot be joined, or that pass
+    MOST_GATHERED, are scored apart and averaged.
+    """
+
+    def __init__(self, metrics: Mapping[str, Measure]) -> None:
+        self._metrics = metrics
+        self._held: list[list[Tensor]] = []
+        self._layout: Any = None
+        self._count = self._values = 0
+        self._found: dict[str, list[tuple[int, float]]] = {name: [] for name in metrics}
+
+    def add(self, output: Any, target: Any, rows: int, count: int) -> None:
+        if not self._metrics:
+            return
+        leaves, tree = tree_flatten((output, target))
+        if not all(isinstance(leaf, Tensor) and leaf.shape[:1] == (rows,) for leaf in leaves):
+            self._score(output, target, count)
+            return
+        layout, values = (tree, [t.shape[1:] for t in leaves]), sum(t.numel() for t in leaves)
+        if layout != self._layout or self._values + values > MOST_GATHERED:
+            self._score_held()
+        self._held.append([leaf.clone() for leaf in leaves])
+        self._layout, self._count, self._values = layout, self._count + count, self._values + values
+
+    def means(self) -> dict[str, float]:
+        """Without the metrics that these rows do not define."""
+        self._score_held()
+        return {
+            name: sum(count * value for count, value in found) / sum(count for count, _ in found)
+            for name, found in self._found.items()
+            if found
+        }
+
+    def _score_held(self) -> None:
+        if self._held:
+            leaves = [torch.cat(parts) for parts in zip(*self._held, strict=True)]
+            output, target = tree_unflatten(leaves, self._layout[0])
+            self._score(output, target, self._count)
+        self._held, self._count, self._values = [], 0, 0
+
+    def _score(self, output: Any, target: Any, count: int) -> None:
+        one_class = isinstance(target, Tensor) and bool((target == target.flatten()[:1]).all())
+        for name, metric in self._metrics.items():
+            # Libraries raise, or warn and give NaN, where one class leaves a metric undefined.
+            with suppress(*[ValueError, ZeroDivisionError] * one_class):
+                if math.isfinite(value := float(metric(output, target))):
+                    self._found[name].append((count, value))
+
+
+def users_metrics(scores: Mapping[str, Measure], scored_as: str) -> list[str]:
+    return [name for name in scores if name not in ("loss", *_BUILT_IN.get(scored_as, ()))]
 
 
 def is_distance(loss: Measure, target: Tensor) -> bool:

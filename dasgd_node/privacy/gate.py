@@ -1,18 +1,23 @@
 """The one way by which a fact about a device's data reaches another device."""
 
 from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
 from enum import Enum
+from functools import cache
 from typing import Any, TypeVar
 
+import numpy as np
+from pydantic import TypeAdapter, ValidationError
 from torch import Tensor
 
 from dasgd_node.collectives.gossip import gossip
 from dasgd_node.collectives.sum import Bounds, Piece, assign_owners, tree_mean
-from dasgd_node.collectives.trees import all_gather, all_reduce, broadcast
+from dasgd_node.collectives.trees import all_gather, all_reduce, broadcast, reduce_over_trees
 from dasgd_node.topology.rounds import Plan
 from dasgd_node.transport.group import Group
 
 Value = TypeVar("Value")
+Result = TypeVar("Result")
 
 
 class Fact(Enum):
@@ -30,7 +35,7 @@ class Fact(Enum):
     X = "this peer's weights"
     Y = "this peer's gradient, or its trackers y1 and y2"
     BUFFERS = "BatchNorm's running statistics, and the model's other buffers"
-    SCORES = "mean losses and scores, test targets' counts or moments, and whether a step failed"
+    SCORES = "losses, scores and the counts behind them, a linear model's Hessian, and failed steps"
     TIMINGS = "how long this device's gradients and links take"
     STATE = "the run's state, for a peer that is behind, and the verdict"
 
@@ -64,6 +69,22 @@ class Gate:
         """All members' values, merged two at a time."""
         return all_reduce(self._group, self._admit(fact), value, kind, merge)
 
+    def conclude(
+        self,
+        fact: Fact,
+        value: Value,
+        kind: Any,
+        merge: Callable[[Value, Value], Value],
+        work_out: Callable[[Value], Result],
+        result_kind: type[Result],
+    ) -> Result:
+        """Like `pool`, but only what one member works out from the merged value comes back."""
+        root = self._group.weights.by_centrality[0]
+        tree = _Concluding(root, value, kind, merge, work_out, result_kind)
+        reduce_over_trees(self._group, self._admit(fact), [tree])
+        result: Result = tree.result
+        return result
+
     def broadcast(
         self,
         fact: Fact,
@@ -89,3 +110,44 @@ class Gate:
     def _admit(self, fact: Fact) -> str:
         """The tag under which a fact may leave as it is."""
         return fact.name.lower()
+
+
+@dataclass
+class _Concluding:
+    """A reduction of JSON whose answer is of another kind than what goes up."""
+
+    root: str
+    value: Any
+    kind: Any
+    merge: Callable[[Any, Any], Any]
+    work_out: Callable[[Any], Any]
+    result_kind: Any
+    result: Any = None
+
+    def add(self, child: str, data: np.ndarray) -> None:
+        self.value = self.merge(self.value, _read(self.kind, data))
+
+    def subtotal(self) -> np.ndarray:
+        return _written(self.kind, self.value)
+
+    def answer(self) -> np.ndarray:
+        return _written(self.result_kind, self.work_out(self.value))
+
+    def take(self, data: np.ndarray) -> None:
+        self.result = _read(self.result_kind, data)
+
+
+@cache
+def _adapter(kind: Any) -> TypeAdapter[Any]:
+    return TypeAdapter(kind)
+
+
+def _written(kind: Any, value: Any) -> np.ndarray:
+    return np.frombuffer(_adapter(kind).dump_json(value), np.uint8)
+
+
+def _read(kind: Any, data: np.ndarray) -> Any:
+    try:
+        return _adapter(kind).validate_json(data.tobytes())
+    except ValidationError:
+        raise ValueError("sent scores that cannot be read") from None

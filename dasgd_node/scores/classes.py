@@ -10,6 +10,7 @@ from dasgd_node.scores.arrays import CountArray, Message, added, require_shape
 from dasgd_node.scores.estimates import Estimates, averaged, defined, proportion
 from dasgd_node.scores.ranking import RANKING_SCORES, Ranking
 from dasgd_node.scores.scorecard import (
+    CURVE_POINTS,
     MOST_CONFUSED,
     MOST_CURVES,
     MOST_PARTS,
@@ -100,6 +101,7 @@ class ClassCounts(Message):
     def scorecard(self, names: list[str] | None = None, curves: bool = True) -> Scorecard:
         """Of two classes the second is the positive one. More are averaged with equal weights."""
         count, parts, notes = self.tallies.shape[1], [], []
+        points = CURVE_POINTS if count <= 2 else CURVE_POINTS // 4
         for place, name in enumerate(named(names, count)):
             actual, given, right = self.tallies[:, place].tolist()
             scores = defined(
@@ -111,7 +113,7 @@ class ClassCounts(Message):
                     name=name,
                     samples=round(actual),
                     scores=scores | (ranking.scores() if ranking else {}),
-                    curves=ranking.curves() if ranking and curves else None,
+                    curves=ranking.curves(points) if ranking and curves else None,
                 )
             )
         if count > MOST_CURVES:

@@ -48,14 +48,12 @@ class Ranking(Message):
         )
 
     @classmethod
-    def of_bins(cls, values: np.ndarray, negatives: np.ndarray, positives: np.ndarray) -> "Ranking":
-        """From the counts at rising probabilities."""
-        outcomes, weights = np.repeat([False, True], len(values)), np.append(negatives, positives)
-        return cls(
-            positives=Histogram(values=values, counts=positives),
-            negatives=Histogram(values=values, counts=negatives),
-            calibration=_calibration_sums(outcomes, np.tile(values, 2), weights),
-        )
+    def of_bins(cls, positives: Histogram, negatives: Histogram) -> "Ranking":
+        """Where nothing is known of the rows but their bins."""
+        outcomes = np.repeat([True, False], [len(positives.values), len(negatives.values)])
+        values = np.append(positives.values, negatives.values)
+        sums = _calibration_sums(outcomes, values, np.append(positives.counts, negatives.counts))
+        return cls(positives=positives, negatives=negatives, calibration=sums)
 
     def merged(self, other: "Ranking") -> "Ranking":
         return Ranking(
@@ -81,14 +79,14 @@ class Ranking(Message):
             found["auroc"] = _area(hits, alarms)
         return defined(found)
 
-    def curves(self) -> Curves | None:
+    def curves(self, points: int = CURVE_POINTS) -> Curves | None:
         if not self._has_both:
             return None
         hits, alarms = (counts.cumsum() for counts in self._from_the_top())
         recall, false, precision = hits / hits[-1], alarms / alarms[-1], hits / (hits + alarms)
         return Curves(
-            roc=[(0, 0), *_thinned(false, recall)],
-            precision_recall=_thinned(recall, precision),
+            roc=[(0, 0), *_thinned(false, recall, points)],
+            precision_recall=_thinned(recall, precision, points),
             calibration=[
                 CalibrationBin(samples=round(rows), predicted=min(sum_ / rows, 1), observed=share)
                 for rows, positives, sum_ in self.calibration[:3].T.tolist()
@@ -131,8 +129,8 @@ def _area(hits: np.ndarray, alarms: np.ndarray) -> Estimate | None:
     return share_with_variance(area, variance + area * (1 - area) / fewest**2, fewest)
 
 
-def _thinned(x: np.ndarray, y: np.ndarray) -> list[tuple[float, float]]:
+def _thinned(x: np.ndarray, y: np.ndarray, points: int) -> list[tuple[float, float]]:
     """Points at even steps along a curve."""
     along = np.cumsum(np.abs(np.diff(x, prepend=x[0])) + np.abs(np.diff(y, prepend=y[0])))
-    kept = np.unique(np.searchsorted(along, np.linspace(0, along[-1], CURVE_POINTS)))
+    kept = np.unique(np.searchsorted(along, np.linspace(0, along[-1], points)))
     return list(zip(x[kept].round(4).tolist(), y[kept].round(4).tolist(), strict=True))

@@ -1,0 +1,265 @@
+"""Scores under differential privacy, from one vector of counts that gets noise.
+
+The vector is made of histograms. A person adds at most 1 in all to each, and each is scaled by
+the root of its share, so that a person moves the vector by at most 1. A measure v in [0, 1] is
+the histogram (v, 1 - v). Its sum is the number of people, which may itself be a secret.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal
+
+import numpy as np
+
+from dasgd_node.scores.classes import ClassCounts
+from dasgd_node.scores.estimates import Estimate, Estimates, Z, defined, proportion
+from dasgd_node.scores.histogram import Histogram
+from dasgd_node.scores.ranking import CALIBRATION_BINS, Ranking
+from dasgd_node.scores.scorecard import MOST_CURVES, Curves, Part, Scorecard
+
+# "two": two classes. "several": up to MOST_CURVES. "quantity": one target. The last two give
+# only means, for all other tasks.
+Kind = Literal["two", "several", "quantity", "accuracy", "loss"]
+SHARES: dict[Kind, dict[str, float]] = {
+    "two": {"loss": 0.15, "confusion": 0.5, "ranking": 0.35},
+    "several": {"loss": 0.2, "accuracy": 0.5, "confusion": 0.3},
+    "quantity": {"loss": 0.45, "error": 0.2, "square": 0.25, "target": 0.1},
+    "accuracy": {"loss": 0.2, "accuracy": 0.8},
+    "loss": {"loss": 1.0},
+}
+_NOTES: dict[Kind, str] = {
+    "two": "Probabilities were counted in {bins} bins, which the intervals also allow for.",
+    "several": "Under privacy, AUROC and the curves need two classes: with more, the noise would "
+    "drown them. Each site's scores.json has its own.",
+    "quantity": "Under privacy an error counts up to 2 of the target's deviations.",
+    "accuracy": "Under privacy, scores by class need one label a row and at most "
+    f"{MOST_CURVES} classes: otherwise the noise would drown them.",
+    "loss": "Under privacy, R² and MAE need one target a row: with more, the noise would drown them.",
+}
+# A row's loss counts up to this: for classes, and in a regression target's variances.
+MOST_CLASS_LOSS, MOST_SQUARED_ERROR = 6.0, 4.0
+# A target counts up to this many deviations from its mean.
+FURTHEST_TARGET = 3.0
+# The bins on each side of a probability of one half. They widen towards log-odds of sinh(3) = 10.
+HALF_BINS, REACH = (3, 32), 3.0
+# Noise is added again this many times, to see how far it moves each score.
+TRIALS = 40
+
+Histograms = dict[str, np.ndarray]
+
+
+@dataclass(frozen=True)
+class NoisyScoring:
+    """Rests on public facts alone. `sigma` is the noise, and `people` about how many are scored."""
+
+    kind: Kind
+    sigma: float
+    people: float
+    classes: int = 0
+    # Of a regression's target, as they were released before training.
+    mean: float = 0
+    deviation: float = 1
+
+    @property
+    def most_loss(self) -> float:
+        regression = self.kind in ("quantity", "loss")
+        return (
+            MOST_SQUARED_ERROR * self.deviation * self.deviation if regression else MOST_CLASS_LOSS
+        )
+
+    def noise(self, name: str) -> float:
+        """The deviation of each of a histogram's counts."""
+        return self.sigma / math.sqrt(SHARES[self.kind][name])
+
+    def vector(self, rows: Mapping[str, np.ndarray], weights: np.ndarray) -> np.ndarray:
+        """One site's counts. Each person's `weights` must add up to at most 1."""
+
+        def pair(values: np.ndarray) -> np.ndarray:
+            values = values.clip(0, 1)
+            return np.array([weights @ values, weights @ (1 - values)])
+
+        def place(name: str) -> np.ndarray:
+            return rows[name].clip(0, self.classes - 1).astype(np.intp)
+
+        found = {"loss": pair(rows["loss"] / self.most_loss)}
+        if "accuracy" in self._sizes:
+            found["accuracy"] = pair(rows["accuracy"])
+        if "confusion" in self._sizes:
+            cells = place("truth") * self.classes + place("answer")
+            found["confusion"] = np.bincount(cells, weights, self._sizes["confusion"])
+        if self.kind == "two":
+            cells = place("truth") * self._bins + self._edges[1:-1].searchsorted(rows["log_odds"])
+            found["ranking"] = np.bincount(cells, weights, self._sizes["ranking"])
+        if self.kind == "quantity":
+            gaps = ((rows["truth"] - self.mean) / (FURTHEST_TARGET * self.deviation)).clip(-1, 1)
+            found["error"] = pair(np.sqrt((rows["loss"] / self.most_loss).clip(0)))
+            found |= {"square": pair(gaps * gaps), "target": pair((gaps + 1) / 2)}
+        shares = SHARES[self.kind].items()
+        return np.concatenate([math.sqrt(share) * found[name] for name, share in shares])
+
+    def histograms(self, vector: np.ndarray) -> Histograms:
+        """The sum of the sites' vectors, as counts of people."""
+        parts = np.split(vector, np.cumsum(list(self._sizes.values()))[:-1])
+        shares = SHARES[self.kind].items()
+        return {name: part / math.sqrt(s) for (name, s), part in zip(shares, parts, strict=True)}
+
+    def loss(self, noisy: Histograms) -> float | None:
+        part, rest = noisy["loss"].clip(0).tolist()
+        return self.most_loss * part / (part + rest) if part + rest else None
+
+    def scorecard(self, noisy: Histograms, names: list[str] | None) -> Scorecard:
+        """Each interval joins the error of sampling with those of the noise and of the bins."""
+        counts, random = self._consistent(noisy), np.random.default_rng(0)
+        trials = [
+            self._card(self._consistent(self._with_noise(counts, random)), names)
+            for _ in range(TRIALS)
+        ]
+        extremes = [self._card(counts, names, lean) for lean in (-1, 1)]
+        card = self._card(counts, names, curves=True)
+        parts = [
+            part.model_copy(
+                update={
+                    "scores": _widened(
+                        part, *([c.parts[at] for c in s] for s in (trials, extremes))
+                    ),
+                    "curves": part.curves and self._widened_curves(part.curves),
+                }
+            )
+            for at, part in enumerate(card.parts)
+        ]
+        changes = {"scores": _widened(card, trials, extremes), "parts": parts, "noisy": True}
+        notes = [_NOTES[self.kind].format(bins=self._bins)]
+        return card.model_copy(update=changes | {"notes": notes})
+
+    @cached_property
+    def _bins(self) -> int:
+        """More bins rank more finely, and each brings its own noise."""
+        least, most = HALF_BINS
+        return 2 * min(max(int(math.sqrt(self.people / self.sigma)), least), most)
+
+    @cached_property
+    def _edges(self) -> np.ndarray:
+        """In log-odds."""
+        upper = np.sinh(np.linspace(0, REACH, self._bins // 2 + 1))
+        return np.concatenate([-upper[:0:-1], upper])
+
+    @cached_property
+    def _sizes(self) -> dict[str, int]:
+        sizes = {"confusion": self.classes**2, "ranking": 2 * self._bins}
+        return {name: sizes.get(name, 2) for name in SHARES[self.kind]}
+
+    def _with_noise(self, counts: Histograms, random: np.random.Generator) -> Histograms:
+        return {name: random.normal(part, self.noise(name)) for name, part in counts.items()}
+
+    def _consistent(self, noisy: Histograms) -> Histograms:
+        """Counts that are not negative, where a fine histogram adds up to the coarse one."""
+        counts = {name: part.clip(0) for name, part in noisy.items()}
+        if self.kind == "two":
+            coarse, fine, groups = "confusion", "ranking", np.arange(4).repeat(self._bins // 2)
+        elif self.kind == "several":
+            coarse, fine, groups = "accuracy", "confusion", 1 - np.eye(self.classes).ravel()
+        else:
+            return counts
+        for group, total in enumerate(noisy[coarse].tolist()):
+            cells = noisy[fine][inside := groups == group]
+            trust = self.noise(coarse) ** 2 / (len(cells) * self.noise(fine) ** 2)
+            counts[coarse][group] = total = max((total + trust * cells.sum()) / (1 + trust), 0)
+            counts[fine][inside] = _with_sum(cells, total)
+        return counts
+
+    def _card(
+        self, counts: Histograms, names: list[str] | None, lean: int = 0, curves: bool = False
+    ) -> Scorecard:
+        """`lean` puts each bin's rows at the ends that are best for the model, or worst."""
+        if "confusion" in counts:
+            confusion = counts["confusion"].reshape(self.classes, -1)
+            rankings = self._rankings(counts["ranking"], lean) if self.kind == "two" else []
+            return ClassCounts.of_confusion(confusion, rankings).scorecard(names, curves)
+        means = {name: proportion(pair[0], pair.sum()) for name, pair in counts.items()}
+        if self.kind == "accuracy":
+            scores, people = defined({"accuracy": means["accuracy"]}), counts["accuracy"].sum()
+            return Scorecard(task="classes", samples=round(people), scores=scores)
+        scores, people = self._regression(defined(means)), counts["loss"].sum()
+        return Scorecard(task="quantities", samples=round(people), scores=scores)
+
+    def _rankings(self, counts: np.ndarray, lean: int) -> list[Ranking]:
+        middles, reach = (self._edges[1:] + self._edges[:-1]) / 2, 0.49 * np.diff(self._edges)
+        negatives, positives = counts.reshape(2, -1)
+        low, high = (1 / (1 + np.exp(-middles + side * lean * reach)) for side in (1, -1))
+        first = Histogram(values=1 - low[::-1], counts=negatives[::-1])
+        second = Histogram(values=1 - high[::-1], counts=positives[::-1])
+        return [
+            Ranking.of_bins(first, second),
+            Ranking.of_bins(
+                Histogram(values=high, counts=positives), Histogram(values=low, counts=negatives)
+            ),
+        ]
+
+    def _regression(self, means: Estimates) -> Estimates:
+        most, found = math.sqrt(self.most_loss), {}
+        if loss := means.get("loss"):
+            found["rmse"] = Estimate(**{key: most * math.sqrt(value) for key, value in loss})
+        if error := means.get("error"):
+            found["mae"] = Estimate(**{key: most * value for key, value in error})
+        if loss and (square := means.get("square")) and (target := means.get("target")):
+            spread = square.value - (2 * target.value - 1) ** 2
+            if spread > 1e-6:
+                ratio = MOST_SQUARED_ERROR / (FURTHEST_TARGET**2 * spread)
+                found["r2"] = Estimate(
+                    value=1 - ratio * loss.value,
+                    low=1 - ratio * loss.high * square.value / max(square.low, 1e-9),
+                    high=1 - ratio * loss.low * square.value / square.high,
+                )
+        return found
+
+    def _widened_curves(self, curves: Curves) -> Curves:
+        middles = 1 / (1 + np.exp(-(self._edges[1:] + self._edges[:-1]) / 2))
+        tenths, bins = np.ceil(middles * CALIBRATION_BINS), []
+        for each in curves.calibration:
+            cells = max((tenths == math.ceil(each.predicted * CALIBRATION_BINS)).sum(), 1)
+            reach = Z * self.noise("ranking") * math.sqrt(cells) / each.samples
+            observed = _joined(each.observed, reach, reach, 0, 1)
+            bins.append(each.model_copy(update={"observed": observed}))
+        return curves.model_copy(update={"calibration": bins})
+
+
+def _with_sum(cells: np.ndarray, total: float) -> np.ndarray:
+    """The nearest counts that add up to `total`. That empties most bins that hold only noise."""
+    falling = np.sort(cells)[::-1]
+    level = ((falling.cumsum() - total) / np.arange(1, len(cells) + 1)).max()
+    return (cells - level).clip(0)
+
+
+def _widened(
+    found: Scorecard | Part,
+    trials: Sequence[Scorecard | Part],
+    extremes: Sequence[Scorecard | Part],
+) -> Estimates:
+    widened = {}
+    for name, estimate in found.scores.items():
+        moves, leans = (
+            [each.scores[name].value - estimate.value for each in some if name in each.scores]
+            for some in (trials, extremes)
+        )
+        least, most = {"r2": (-math.inf, 1), "mae": (0, math.inf), "rmse": (0, math.inf)}.get(
+            name, (0, 1)
+        )
+        if len(moves) == len(trials):
+            noise = Z * math.hypot(*moves) / math.sqrt(len(moves))
+            down, up = (math.hypot(noise, side([0, *leans])) for side in (min, max))
+            widened[name] = _joined(estimate, down, up, least, most)
+        elif (least, most) == (0, 1):
+            # The noise is as large as the count that the score is divided by.
+            widened[name] = Estimate(value=estimate.value, low=0, high=1)
+    return widened
+
+
+def _joined(estimate: Estimate, down: float, up: float, least: float, most: float) -> Estimate:
+    value = estimate.value
+    return Estimate(
+        value=value,
+        low=max(value - math.hypot(value - estimate.low, down), least),
+        high=min(value + math.hypot(estimate.high - value, up), most),
+    )
