@@ -4,7 +4,7 @@ import math
 import sys
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,10 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
+from dasgd_node.node.folder import COEFFICIENTS, SCORES
+from dasgd_node.report.closing import comparisons, headline_scores, score_lines, suspicion
 from dasgd_node.report.wording import ending, printable, privacy_spent, score, shortfall, size
+from dasgd_node.scores.findings import Findings, ScoresFile
 from dasgd_node.transport import node_pb2 as pb
 
 LINE_SECONDS = 5.0
@@ -91,15 +94,21 @@ def showing_progress() -> Iterator[Callable[[Sequence[pb.StatusReply]], None]]:
 
 
 def print_outcome(summary: Mapping[str, Any], model: Path) -> None:
-    """The last lines of a run that saved its model."""
+    """The last lines of a run that saved its model. A whole run's summary covers all its peers."""
+    folders = [model.parent.parent / peer for peer in summary.get("finished_peers", ())]
+    files = list(_read_scores(folders or [model.parent]))
+    findings = files[0].network if files else None
     verdict = summary.get("verdict")
     ended = (
         f"The run {ending(summary['stop_reason'], verdict)} after {summary['iterations']} "
         f"iterations ({summary['epochs']:g} epochs) and {summary['seconds']:.1f} s"
     )
-    print(": ".join(filter(None, [ended, score(summary)])) + ".")
+    print(_for_terminal(": ".join(filter(None, [ended, headline_scores(summary, findings)])) + "."))
     if warning := shortfall(verdict, summary.get("compared_with"), "epsilon" in summary):
         print(warning)
+    if findings:
+        for text in _found(findings, files, model.parent, private="epsilon" in summary):
+            print(_for_terminal(text))
     if "epsilon" in summary:
         print(privacy_spent(summary["epsilon"], summary["delta"], summary.get("tally")))
         network = "The network's score is a noisy estimate"
@@ -110,6 +119,38 @@ def print_outcome(summary: Mapping[str, Any], model: Path) -> None:
     if summary["missing"]:
         print(f"Missing at the end: {', '.join(summary['missing'])}.")
     print(f"The model is {model}")
+
+
+def _read_scores(folders: list[Path]) -> Iterator[ScoresFile]:
+    for folder in folders:
+        # A run that an older release finished has none.
+        with suppress(OSError, ValueError):
+            yield ScoresFile.model_validate_json((folder / SCORES).read_bytes())
+
+
+def _found(
+    findings: Findings, files: list[ScoresFile], folder: Path, private: bool
+) -> Iterator[str]:
+    yield from score_lines(findings)
+    yield from findings.notes
+    if warning := suspicion(findings, files):
+        yield warning
+    compared = list(comparisons(files))
+    if compared and private:
+        # A terminal's lines are often collected elsewhere.
+        yield f"Each site's own {SCORES} compares this model with one that it trained alone."
+    elif compared:
+        yield "Was joining worth it? Both models on each site's own rows:"
+        for peer, rows, name, together, alone in compared[:MAX_ROWS]:
+            yield f"  {peer} ({rows:,}): {name} {together} together, and {alone} alone"
+    if findings.coefficients:
+        yield f"The coefficients are in {folder / COEFFICIENTS}"
+
+
+def _for_terminal(text: str) -> str:
+    """Class names may hold control characters, or letters that the terminal's encoding lacks."""
+    encoding = sys.stdout.encoding or "utf-8"
+    return printable(text).encode(encoding, "backslashreplace").decode(encoding)
 
 
 def fields_of(status: pb.StatusReply) -> dict[str, Any]:

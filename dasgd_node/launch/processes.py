@@ -13,6 +13,7 @@ from typing import Any
 from dasgd_node.errors import DasgdError, Interrupted, NetworkError
 from dasgd_node.launch.local import localised
 from dasgd_node.launch.outcome import first_cause, refuse_finished, write_summary
+from dasgd_node.node.folder import MODEL
 from dasgd_node.topology.data import ROW_KINDS
 from dasgd_node.topology.model import TORCHVISION_MODELS
 from dasgd_node.topology.schema import Topology
@@ -93,6 +94,7 @@ class _Brood:
         }
 
     def start(self, out: Path) -> None:
+        self._out = out
         for peer in self._topology.ids:
             ours, theirs = self._context.Pipe(duplex=False)
             arguments = self._topology, peer, out, theirs, self._leave_all
@@ -106,7 +108,7 @@ class _Brood:
         while self._running and (now := time.monotonic()) < deadline:
             if (leaving.is_set() or self.errors) and not self._leave_all.value:
                 self._leave_all.value, deadline = True, now + LEAVE_SECONDS
-            if self._finished:
+            if self._finished and not self._some_train_alone():
                 deadline = min(deadline, now + self._topology.network.linger + STRAGGLER_SECONDS)
             # A node's own workers may hold its pipe open, so its exit is watched as well.
             wait([*self._running, *(p.sentinel for _, p in self._running.values())], WATCH_SECONDS)
@@ -131,6 +133,11 @@ class _Brood:
         for _, process in self._running.values():
             process.kill()
             process.join()
+
+    def _some_train_alone(self) -> bool:
+        """A node that has saved the model is no straggler."""
+        saved = ((self._out / peer / MODEL).exists() for peer, _ in self._running.values())
+        return bool(self._topology.training.train_alone) and any(saved)
 
     def _drain(self, peer: str, pipe: Any) -> None:
         while pipe.poll():

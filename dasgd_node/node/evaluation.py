@@ -11,6 +11,7 @@ import torch
 from pydantic import BaseModel, ConfigDict, Field
 from torch import Tensor
 
+from dasgd_node.errors import InputError
 from dasgd_node.node.answers import Answers, names_of, task_of
 from dasgd_node.node.conclusion import Evidence, conclude, to_tell
 from dasgd_node.node.linear import Equations, is_linear
@@ -191,7 +192,11 @@ class Evaluator:
         rows = min(CHECKED_SAMPLES, len(samples.examples) - samples.rows_held_out)
         steps = range(max(rows // samples.batch_size, 1))
         batches = itertools.chain.from_iterable(map(samples.training, steps))
-        learner.evaluate(x, batches, True, answers.add)
+        try:
+            learner.evaluate(x, batches, True, answers.add)
+        except InputError:
+            # Private training passes over a row that fails, and so must this check.
+            return None
         counts = answers.counts()
         return counts and counts.scorecard()
 

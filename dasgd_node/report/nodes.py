@@ -14,7 +14,8 @@ from pydantic import AliasPath, BaseModel, ConfigDict, Field, ValidationError
 from safetensors import SafetensorError, safe_open
 
 from dasgd_node.errors import InputError
-from dasgd_node.node.folder import CHECKPOINT, EVENTS, METRICS, SETUP, SUMMARY, storing
+from dasgd_node.node.folder import CHECKPOINT, EVENTS, METRICS, SCORES, SETUP, SUMMARY, storing
+from dasgd_node.scores.findings import ScoresFile
 
 MAX_BYTES = 1 << 30
 # Beyond this a value has diverged, and an axis that held it would overflow.
@@ -170,6 +171,7 @@ class NodeRecord:
     torn_events: int
     # What a reader of the report should know about this folder.
     caveats: tuple[str, ...] = ()
+    scores: ScoresFile | None = None
 
     @property
     def finished(self) -> bool:
@@ -223,8 +225,18 @@ def read_node(folder: Path) -> NodeRecord:
         # It tells of a failure from which the node has since resumed.
         summary = None
     events, torn = read_events(folder / EVENTS)
+    scores = read_json(folder / SCORES, ScoresFile) if summary and summary.finished else None
     return NodeRecord(
-        start.id, folder, start, list(start.weights), columns, summary, saved, events, torn
+        start.id,
+        folder,
+        start,
+        list(start.weights),
+        columns,
+        summary,
+        saved,
+        events,
+        torn,
+        scores=scores,
     )
 
 

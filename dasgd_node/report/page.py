@@ -37,7 +37,10 @@ class Table:
 
 @dataclass(frozen=True)
 class Page:
-    """All plain text, which the template escapes. `tables` precede the charts, `details` follow."""
+    """All plain text, which the template escapes.
+
+    It shows `opening`, `tables`, `charts` and `details`, in that order.
+    """
 
     tone: Tone
     headline: str
@@ -46,6 +49,11 @@ class Page:
     charts: list[Chart]
     details: list[Table]
     totals: dict[str, str] = field(default_factory=dict)
+    opening: list[Chart] = field(default_factory=list)
+
+    @property
+    def all_charts(self) -> list[Chart]:
+        return self.opening + self.charts
 
 
 def write_page(page: Page, subject: str, path: Path) -> None:
@@ -57,7 +65,7 @@ def write_page(page: Page, subject: str, path: Path) -> None:
         lstrip_blocks=True,
     )
     # As an image, an SVG cannot run a script, and its ids cannot clash with another's.
-    images = {c.name: base64.b64encode(_picture(c, "svg")).decode() for c in page.charts}
+    images = {c.name: base64.b64encode(_picture(c, "svg")).decode() for c in page.all_charts}
     html = templates.get_template("page.html").render(page=page, subject=subject, images=images)
     # A folder's name need not be valid Unicode.
     replace_file(path, html.encode(errors="replace"))
@@ -67,7 +75,7 @@ def write_figures(page: Page, folder: Path, kind: str) -> None:
     """`kind` is png or svg."""
     with storing(folder):
         folder.mkdir(exist_ok=True)
-    for chart in page.charts:
+    for chart in page.all_charts:
         replace_file(folder / f"{chart.name}.{kind}", _picture(chart, kind))
 
 

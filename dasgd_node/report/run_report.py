@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator
 
+from dasgd_node.report.closing import headline_scores, rows_of, score_lines, suspicion
 from dasgd_node.report.curves import curve_charts
 from dasgd_node.report.faults import NAMES, Incident, incidents
 from dasgd_node.report.graph import graph_chart
@@ -10,6 +11,8 @@ from dasgd_node.report.lanes import seconds_spent, time_split, timeline
 from dasgd_node.report.nodes import NodeRecord
 from dasgd_node.report.page import Page, Table, Tone
 from dasgd_node.report.runs import Run
+from dasgd_node.report.score_charts import score_charts
+from dasgd_node.report.score_tables import score_tables
 from dasgd_node.report.style import name_of
 from dasgd_node.report.wording import (
     SCORES,
@@ -18,9 +21,10 @@ from dasgd_node.report.wording import (
     ending,
     listed,
     privacy_spent,
-    score,
     shortfall,
 )
+from dasgd_node.scores import wording
+from dasgd_node.scores.findings import Findings
 
 MAX_EVENTS = 500
 _FAILURES: dict[str, tuple[str, Tone]] = {
@@ -40,11 +44,16 @@ def run_report(run: Run) -> Page:
         graph_chart(run),
     ]
     tone: Tone
-    warning = ""
+    warning, findings = "", run.findings
+    card = findings.card if findings else None
+    doubt = suspicion(findings, run.score_files) if findings else ""
     if run.finished and (summary := run.furthest.summary):
         warning = shortfall(summary.verdict, summary.compared_with, run.epsilon is not None)
-        ended, tone = ending(run.state, summary.verdict), "bad" if warning else "good"
-        headline = ": ".join(filter(None, [f"The run {ended}", score(run.scores)]))
+        ended = ending(run.state, summary.verdict)
+        tone = "bad" if warning else "doubtful" if doubt else "good"
+        headline = ": ".join(
+            filter(None, [f"The run {ended}", headline_scores(run.scores, findings)])
+        )
         headline += " (a noisy estimate)" * bool(run.scores and run.epsilon is not None)
     else:
         ended, tone = _FAILURES.get(run.state, ("failed", "bad"))
@@ -61,12 +70,28 @@ def run_report(run: Run) -> Page:
     return Page(
         tone,
         headline,
-        [*filter(None, [warning]), *_course(run, happened), *_privacy(run), *_caveats(run)],
-        [_node_table(run)],
+        [
+            *filter(None, [warning, doubt]),
+            *(_scored(findings) if findings else ()),
+            *_course(run, happened),
+            *_privacy(run),
+            *_caveats(run),
+        ],
+        [*(score_tables(findings, run.score_files) if findings else ()), _node_table(run)],
         [chart for chart in charts if chart],
         [table for table in (_event_table(happened), _settings_table(run)) if table.rows],
         totals,
+        list(score_charts(card)) if card else [],
     )
+
+
+def _scored(findings: Findings) -> Iterator[str]:
+    if card := findings.card:
+        yield f"{wording.heading(card, rows_of(findings))} {'; '.join(wording.overall(card))}."
+        yield from card.notes
+    else:
+        yield from score_lines(findings)
+    yield from findings.notes
 
 
 def _course(run: Run, happened: list[Incident]) -> Iterator[str]:

@@ -17,6 +17,7 @@ from dasgd_node.report.nodes import (
 )
 from dasgd_node.report.upgrade import read_upgraded
 from dasgd_node.report.wording import SCORES
+from dasgd_node.scores.findings import Findings, ScoresFile
 
 
 @dataclass(frozen=True)
@@ -66,6 +67,15 @@ class Run:
             if found := {k: value for k in keys if (value := self.furthest.last(k)) is not None}:
                 return found
         return {}
+
+    @property
+    def score_files(self) -> list[ScoresFile]:
+        return [node.scores for node in self.nodes if node.scores]
+
+    @property
+    def findings(self) -> Findings | None:
+        """None until the run has finished, and in the folders of older releases."""
+        return next((file.network for file in self.score_files), None)
 
     @property
     def epsilon(self) -> float | None:

@@ -39,7 +39,7 @@ class Findings(Message):
     samples: Rows | None
     scored_on: ScoredOn
     card: Scorecard | None = None
-    sites: dict[str, Site] = {}
+    sites: dict[str, Site] = Field(default_factory=dict)
     coefficients: Coefficients | None = None
     notes: list[Annotated[str, Field(max_length=2000)]] = Field([], max_length=16)
 

@@ -36,7 +36,7 @@ _NOTES: dict[Kind, str] = {
     "quantity": "Under privacy an error counts up to 2 of the target's deviations.",
     "accuracy": "Under privacy, scores by class need one label a row and at most "
     f"{MOST_CURVES} classes: otherwise the noise would drown them.",
-    "loss": "Under privacy, R² and MAE need one target a row: with more, the noise would drown them.",
+    "loss": "Under privacy, R² and MAE need one target a row, as noise would drown more.",
 }
 # A row's loss counts up to this: for classes, and in a regression target's variances.
 MOST_CLASS_LOSS, MOST_SQUARED_ERROR = 6.0, 4.0

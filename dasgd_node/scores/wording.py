@@ -54,17 +54,25 @@ def lines(card: Scorecard, rows: str = "rows") -> list[str]:
     """For a terminal. `rows` says which they were, such as "held-out rows"."""
     if not card.samples and not card.scores:
         return [f"There were no {rows} to score.", *card.notes]
+    parts = _parts(card) if len(card.parts) > 1 else []
+    found = *overall(card), *parts, *map(printable, card.notes)
+    return [heading(card, rows), *(f"  {line}" for line in found)]
+
+
+def heading(card: Scorecard, rows: str) -> str:
     count = f"{'about ' * card.noisy}{card.samples:,}"
-    found = [f"On {count} {rows}, with 95% intervals{' that allow for the noise' * card.noisy}:"]
-    scores, keys = card.scores, leading(card)
+    return f"On {count} {rows}, with 95% intervals{' that allow for the noise' * card.noisy}:"
+
+
+def overall(card: Scorecard) -> list[str]:
+    """The scores that suit the task, the most telling first."""
+    scores, keys, found = card.scores, leading(card), []
     if ranks := [key for key in keys if not key.endswith("accuracy")]:
         found.append(_listed(scores, ranks) + _scope(card))
     if "accuracy" in scores:
-        place = 1 if keys[0] == "accuracy" else len(found)
+        place = 0 if keys[0] == "accuracy" else len(found)
         found.insert(place, _listed(scores, ["accuracy"]) + _baseline(card))
-    if len(card.parts) > 1:
-        found += _parts(card)
-    return [found[0], *(f"  {line}" for line in (*found[1:], *map(printable, card.notes)))]
+    return found
 
 
 def printable(text: str) -> str:

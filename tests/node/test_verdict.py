@@ -45,8 +45,8 @@ def test_random_labels_are_told_in_the_summary_the_terminal_and_the_report(tmp_p
     result = trained(tmp_path, random_labels)
     assert result["verdict"] == summary(tmp_path / "n1")["verdict"] == "no_better_than_guessing"
     assert (tmp_path / "n1" / "model.safetensors").exists()
-    print_outcome(result, tmp_path)
-    first, second, _ = capsys.readouterr().out.splitlines()
+    print_outcome(result, tmp_path / "n0" / "model.safetensors")
+    first, second, *_ = capsys.readouterr().out.splitlines()
     assert first.startswith("The run ended no better than guessing after 80 iterations")
     assert f"Guessing gives test accuracy {result['compared_with']['test_accuracy']:.2%}" in second
     page = run_report(load_run(tmp_path))

@@ -62,8 +62,11 @@ def test_a_real_run_gets_every_figure_and_its_own_numbers(tmp_path):
     summary = simulated(ring(3, training={"epochs": 2}), tmp_path)
     page = reported(tmp_path, "--figures", "png")
     assert f"used its budget: test accuracy {summary['test_accuracy']:.2%}" in page.text
-    assert page.row("n2")[1:3] == ["budget", str(summary["iterations"])]
+    site, node = (row for row in page.rows if row[:1] == ["n2"])
+    assert (site[1], node[1:3]) == ("test set", ["budget", str(summary["iterations"])])
+    assert page.row("Network")[2] == f"{summary['test_samples']:,}"
     assert list(page.figures) == [
+        *("roc", "precision-recall", "calibration", "confusion"),
         *("accuracy", "test-loss", "loss", "stepsize", "bytes"),
         *("time", "timeline", "graph"),
     ]
@@ -94,6 +97,7 @@ def test_a_private_run_shows_what_it_spent_and_which_figures_are_exact(tmp_path)
     for path in out.glob("*/summary.json"):
         kept = {k: v for k, v in json.loads(path.read_text()).items() if not k.startswith("test_")}
         path.write_text(json.dumps(kept))
+        path.with_name("scores.json").unlink()
     unscored = reported(out)
     assert "released no score" in unscored.text
     assert f"{kept['local_test_accuracy']:.2%}" in unscored.row(kept["id"])
