@@ -7,13 +7,11 @@ from dasgd_node.node.answers import Counts, names_of
 from dasgd_node.node.linear import Equations
 from dasgd_node.objective.learner import Learner
 from dasgd_node.scores.arrays import Message
-from dasgd_node.scores.coefficients import MOST_TERMS, Coefficients, Information
+from dasgd_node.scores.coefficients import MOST_TERMS, NEAR_OPTIMUM, Coefficients, Information
 from dasgd_node.scores.findings import Findings, Site, scored_on
 
 # In a larger network, a site tells no scores by class.
 MOST_DETAILED_SITES = 32
-# In standard errors. Nearer than this, the coefficients are those of maximum likelihood.
-NEAR_OPTIMUM = 0.05
 
 
 class Evidence(Message):
@@ -61,7 +59,7 @@ def conclude(
     card = table = None
     # Counts may be well formed, and yet of no possible rows.
     with suppress(ValueError, ArithmeticError):
-        card = evidence.counts and evidence.counts.scorecard(names_of(learner.spec))
+        card = evidence.counts.scorecard(names_of(learner.spec)) if evidence.counts else None
     with suppress(ValueError, ArithmeticError):
         table = (
             equations.table(evidence.information) if equations and evidence.information else None

@@ -176,7 +176,7 @@ class Evaluator:
 
     def _site(self, x: Tensor, tested: Evaluated, answers: Answers) -> Site:
         spec, counts = self._learner.spec, answers.counts()
-        card = counts and counts.scorecard(names_of(spec))
+        card = counts.scorecard(names_of(spec)) if counts else None
         trained = self._on_training_samples(x) if answers.task and len(spec.samples) > 1 else None
         return Site(
             samples=answers.rows,
@@ -198,7 +198,7 @@ class Evaluator:
             # Private training passes over a row that fails, and so must this check.
             return None
         counts = answers.counts()
-        return counts and counts.scorecard()
+        return counts.scorecard() if counts else None
 
     def _findings_at(self, x: Tensor, site: Site, answers: Answers) -> Findings:
         """Logarithms round differently from device to device, so one member works them out."""
@@ -210,7 +210,7 @@ class Evaluator:
             sites={gate.me: to_tell(site, len(gate.members))},
             counts=answers.counts(grid),
             whole=answers.task is not None,
-            information=equations and equations.information(),
+            information=equations.information() if equations else None,
         )
         work_out = partial(conclude, learner, gate.members, equations)
         return gate.conclude(Fact.SCORES, own, Evidence, Evidence.merged, work_out, Findings)

@@ -56,8 +56,8 @@ class PrivateEvaluator(Evaluator):
         if not (scoring and noisy and findings.card):
             return Evaluation({}, {}, [], findings=findings, site=site)
         accuracy = findings.card.scores.get("accuracy")
-        found = {"test_loss": scoring.loss(noisy), "test_accuracy": accuracy and accuracy.value}
-        scores = {name: value for name, value in found.items() if value is not None}
+        scores = {} if (loss := scoring.loss(noisy)) is None else {"test_loss": loss}
+        scores |= {"test_accuracy": accuracy.value} if accuracy else {}
         guess = _guess(spec, scoring, max(findings.card.samples, 1))
         return Evaluation(scores, {}, [], guess, findings, site)
 

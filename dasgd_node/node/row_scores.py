@@ -45,8 +45,8 @@ class RowScores(PrivateGradients):
         output, found = self._model.scores(batch)
         found |= {name: measure(output, batch.target) for name, measure in self._measures.items()}
         found |= self._readings(answer_in(output).flatten(), batch.target.reshape(()))
-        like = {"device": self._model.device, "dtype": self._model.dtype}
-        return torch.stack([torch.as_tensor(found[n]).to(**like).reshape(()) for n in self._names])
+        values = (torch.as_tensor(found[name]).reshape(()) for name in self._names)
+        return torch.stack([value.to(self._model.device, self._model.dtype) for value in values])
 
     def _readings(self, output: Tensor, target: Tensor) -> dict[str, Any]:
         if self._task == "classes":

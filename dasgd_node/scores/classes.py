@@ -29,7 +29,7 @@ class ClassCounts(Message):
     # For each class: the rows that have it, that were given it, and both.
     tallies: CountArray
     confusion: CountArray | None = None
-    rankings: list[Ranking] = Field([], max_length=MOST_CURVES)
+    rankings: list[Ranking] = Field(default=[], max_length=MOST_CURVES)
 
     @model_validator(mode="after")
     def _is_whole(self) -> Self:

@@ -22,6 +22,8 @@ from dasgd_node.scores.scorecard import Rows
 MOST_TERMS = 200
 # A direction with less of the largest curvature than this is one that the rows do not decide.
 FLAT = 1e-11
+# In standard errors. From this near, a step of Newton's method gives maximum likelihood's values.
+NEAR_OPTIMUM = 0.05
 # What a coefficient is the logarithm of.
 Ratio = Literal["odds ratio", "hazard ratio"]
 
@@ -118,7 +120,7 @@ class Coefficients(Message):
     rows: Rows
     ratio: Ratio | None
     terms: list[Coefficient] = Field(max_length=2 * MOST_TERMS)
-    # The most standard errors by which Newton's next step would move a coefficient.
+    # The most standard errors by which Newton's next step moves one of the model's coefficients.
     from_optimum: float
 
     def as_csv(self) -> str:
@@ -159,6 +161,9 @@ def coefficients(
         freedom = information.rows - round(rank)
         errors *= np.repeat(np.sqrt(information.squares.clip(0) / max(freedom, 1)), len(names))
         known &= (errors > 0) & (freedom > 0)
+    distance = np.abs(steps[known] / errors[known]).max(initial=0)
+    if distance <= NEAR_OPTIMUM:
+        values -= steps * known
     # With this many degrees of freedom, Student's t is the normal distribution.
     freedom = min(max(freedom, 1), 1e9)
     reach, terms = float(stdtrit(freedom, 0.975)), []
@@ -171,7 +176,6 @@ def coefficients(
             found = found.model_copy(update={"error": error, "interval": interval, "p": p})
         if term or ratio != "hazard ratio":
             terms.append(found)
-    distance = np.abs(steps[known] / errors[known]).max(initial=0)
     return Coefficients(rows=information.rows, ratio=ratio, terms=terms, from_optimum=distance)
 
 

@@ -22,7 +22,7 @@ class Site(Message):
     samples: Rows
     held_out: bool
     # The loss, the accuracy and the user's metrics.
-    means: dict[str, float] = Field({}, max_length=256)
+    means: dict[str, float] = Field(default={}, max_length=256)
     card: Scorecard | None = None
     standing: Standing = "unclear"
 
@@ -41,7 +41,7 @@ class Findings(Message):
     card: Scorecard | None = None
     sites: dict[str, Site] = Field(default_factory=dict)
     coefficients: Coefficients | None = None
-    notes: list[Annotated[str, Field(max_length=2000)]] = Field([], max_length=16)
+    notes: list[Annotated[str, Field(max_length=2000)]] = Field(default=[], max_length=16)
 
     @property
     def suspects(self) -> list[str]:
@@ -59,7 +59,7 @@ class Findings(Message):
 class ScoresFile(Message):
     """scores.json. `own` and `alone` have never left the site under privacy."""
 
-    format: int = Field(1, ge=1, le=1)
+    format: int = Field(default=1, ge=1, le=1)
     id: str
     network: Findings
     own: Site | None = None

@@ -156,10 +156,12 @@ class NoisyScoring:
     def _consistent(self, noisy: Histograms) -> Histograms:
         """Counts that are not negative, where a fine histogram adds up to the coarse one."""
         counts = {name: part.clip(0) for name, part in noisy.items()}
+        groups: np.ndarray
         if self.kind == "two":
             coarse, fine, groups = "confusion", "ranking", np.arange(4).repeat(self._bins // 2)
         elif self.kind == "several":
-            coarse, fine, groups = "accuracy", "confusion", 1 - np.eye(self.classes).ravel()
+            coarse, fine = "accuracy", "confusion"
+            groups = 1 - np.eye(self.classes, dtype=np.intp).ravel()
         else:
             return counts
         for group, total in enumerate(noisy[coarse].tolist()):

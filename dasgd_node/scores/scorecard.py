@@ -46,13 +46,13 @@ class Scorecard(Message):
     task: Literal["classes", "labels", "quantities", "survival"]
     samples: Rows
     scores: Scored
-    parts: list[Part] = Field([], max_length=MOST_PARTS)
+    parts: list[Part] = Field(default=[], max_length=MOST_PARTS)
     # A row for each true class, and a column for each answer.
     confusion: list[list[Rows]] | None = None
     # Whether the counts had noise added for privacy. The intervals allow for it.
     noisy: bool = False
     # Sentences on what is left out, and why.
-    notes: list[str] = Field([], max_length=8)
+    notes: list[str] = Field(default=[], max_length=8)
 
     @model_validator(mode="after")
     def _is_square(self) -> Self:

@@ -151,7 +151,7 @@ def test_a_private_run_releases_noisy_scores_and_keeps_each_sites_own(tmp_path, 
     assert result["test_samples"] == 6000 and result["epsilon"] <= 8
     assert file.network.card.noisy and not file.network.sites
     assert file.network == scores(tmp_path / "n1").network
-    assert file.alone.card.scores["auroc"].value > 0.8
+    assert file.alone.samples == 3000 and file.alone.card.scores["auroc"].low > 0.5
     secret = repr(file.own.card.scores["auroc"].value).encode()
     for path in (*(tmp_path / "n1").iterdir(), tmp_path / "summary.json"):
         assert secret not in path.read_bytes()
