@@ -96,18 +96,23 @@ def export(
     out: Location,
     *,
     model: nn.Module | None = None,
+    shape: Sequence[int] | None = None,
     merge: bool = False,
     threshold: Threshold | None = None,
 ) -> None:
-    """Write ONNX if `out` ends in .onnx, and else a Hugging Face or timm model's folder."""
+    """Write ONNX if `out` ends in .onnx, and else a Hugging Face or timm model's folder.
+
+    `shape` is that of one sample, for a run that took them from the user's own code.
+    """
     with isolated_from_caller():
-        write_export(run, Path(out).expanduser(), model, merge, threshold)
+        write_export(run, Path(out).expanduser(), model, shape, merge, threshold)
 
 
 def write_export(
     run: Location,
     out: Path,
     model: nn.Module | str | None,
+    shape: Sequence[int] | None,
     merge: bool,
     threshold: Threshold | None,
 ) -> str:
@@ -117,6 +122,10 @@ def write_export(
         raise InputError(f"{out} exists, and export never overwrites; give a new name")
     like, factory = (None, model) if isinstance(model, str) else (model, None)
     predictor, card = Predictor(weights, like, factory), Card.read(weights.parent)
+    if shape is not None and not (card.shape or card.inputs):
+        if not isinstance(shape, Sequence) or not all(isinstance(n, int) and n > 0 for n in shape):
+            raise InputError(f"a sample's shape is like (3, 32, 32), not {shape!r}")
+        card = card.model_copy(update={"shape": list(shape)})
     with storing(out):
         out.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=".export-", dir=out.parent) as scratch:

@@ -1,7 +1,5 @@
 """New rows, texts, images or arrays, encoded as a finished run encoded its own."""
 
-import csv
-import io
 import math
 import os
 import re
@@ -16,19 +14,20 @@ import torch
 
 from dasgd_node.data.array_encoding import ArrayEncoding
 from dasgd_node.data.card import Card
+from dasgd_node.data.cells import Table, column_key
 from dasgd_node.data.columns import ColumnReader
-from dasgd_node.data.csv_file import Table, column_key, parse_rows, parse_table, read_bytes
+from dasgd_node.data.csv_file import parse_table, read_bytes
 from dasgd_node.data.image_folders import ImageFiles, image_files, is_image
 from dasgd_node.data.npz import INPUTS, TARGETS, as_samples, pick, read_arrays
 from dasgd_node.data.source import Arrays, Examples
 from dasgd_node.data.table_encoding import TableEncoding
 from dasgd_node.data.text import TextEncoding, TextRows, text_columns
+from dasgd_node.data.typed_tables import frame_table
 from dasgd_node.errors import InputError, blaming
 from dasgd_node.topology.data import Decimal
 
 # What messages call samples that are in no file.
 GIVEN = "the input"
-_NUMBERING = "# in the input"
 
 
 @dataclass(frozen=True)
@@ -75,12 +74,13 @@ def new_inputs(
     if isinstance(encoding := encoding_of(card), TableEncoding):
         if pictured or any(is_array_file(path) for path in paths):
             raise InputError(f"this run was trained on CSV rows, and {paths[0]} is not a CSV file")
-        return new_rows(encoding, paths[0] if paths else given, decimal)
+        return _rows(encoding, paths[0] if paths else given, decimal)
     if pictured:
         return _images(encoding, paths)
     shape, where = encoding.shape if encoding else card.shape, str(paths[0]) if paths else GIVEN
     if paths and not is_array_file(paths[0]):
-        reader = ColumnReader(parse_table(read_bytes(paths[0]), where, ()), None, decimal)
+        table = _table_of(paths[0], ())
+        reader = ColumnReader(table, None, decimal or table.decimal)
         return replace(_arrays(encoding, shape, _numbers_in(reader, others), where), reader=reader)
     return _arrays(encoding, shape, _samples_in(paths[0]) if paths else as_array(given), where)
 
@@ -107,44 +107,43 @@ def new_texts(card: Card, given: Any, tokenizer: Any, decimal: Decimal | None) -
     else:
         if listed and isinstance(given[0], os.PathLike):
             if len(given) > 1:
-                raise InputError("give one CSV or JSON Lines file at a time")
-            table = parse_rows(read_bytes(Path(given[0]).expanduser()), str(given[0]), names)
-        else:
-            table, decimal = _table_of(given, names), decimal or "point"
+                raise InputError("give one table at a time")
+            given = Path(given[0]).expanduser()
+        table = _table_of(given, names)
         texts, rows = text_columns(table, names), table.rows.tolist()
         reader = ColumnReader(table, None, decimal or table.decimal)
     examples = TextRows(texts, torch.zeros(len(rows)), tokenizer, encoding)
     return NewInputs(examples, reader.table.file if reader else GIVEN, "row", rows, reader=reader)
 
 
-def new_rows(encoding: TableEncoding, given: Any, decimal: Decimal | None) -> NewInputs:
+def _rows(encoding: TableEncoding, given: Any, decimal: Decimal | None) -> NewInputs:
     names = [feature.name for feature in encoding.columns]
-    if isinstance(given, Path):
-        table = parse_table(read_bytes(given), str(given), names)
-    else:
-        table = _table_of(given, names)
-        decimal = decimal or "point"
-    rows, reader = np.arange(len(table.rows)), ColumnReader(table, encoding.missing, decimal)
+    table = _table_of(given, names, encoding.header)
+    rows = np.arange(len(table.rows))
+    reader = ColumnReader(table, encoding.missing, decimal or table.decimal)
     examples = encoding.rows(reader, rows, torch.zeros(len(rows)))
     return NewInputs(examples, table.file, "row", table.rows.tolist(), encoding, reader)
 
 
-def _table_of(rows: Any, expected: Collection[str]) -> Table:
-    """Rows in memory take the same path as a file's, numbered so that none is blank."""
-    records = rows.to_dict("records") if hasattr(rows, "to_dict") else rows
-    if not isinstance(records, Sequence) or not all(isinstance(r, Mapping) for r in records):
-        raise InputError("this run takes a CSV file, a list of dicts or a pandas DataFrame")
-    names = list(dict.fromkeys(name for record in records for name in record))
-    writer = csv.writer(text := io.StringIO())
-    writer.writerow([_NUMBERING, *names])
-    for place, record in enumerate(records):
-        writer.writerow([place, *(_written(record.get(name)) for name in names)])
-    table = parse_table(text.getvalue().encode(), GIVEN, expected)
-    return replace(table, columns={k: c for k, c in table.columns.items() if k != _NUMBERING})
+def _table_of(given: Any, expected: Collection[str], header: bool | None = None) -> Table:
+    """From a file, a DataFrame or a list of dicts."""
+    if isinstance(given, Path):
+        return parse_table(read_bytes(given), str(given), expected, header)
+    if isinstance(given, Sequence) and all(isinstance(row, Mapping) for row in given):
+        names = dict.fromkeys(name for row in given for name in row)
+        given = {str(name): [_written(row.get(name)) for row in given] for name in names}
+    elif not hasattr(given, "columns"):
+        raise InputError("this run takes a table's file, a list of dicts or a pandas DataFrame")
+    with blaming(f"cannot read {GIVEN}"):
+        table = frame_table(given, GIVEN)
+    if not table.columns or not len(table.rows):
+        raise InputError("there is nothing to predict")
+    return table
 
 
-def _written(value: Any) -> Any:
-    return None if not isinstance(value, str) and str(value) in ("nan", "<NA>", "NaT") else value
+def _written(value: Any) -> str:
+    absent = not isinstance(value, str) and str(value) in ("None", "nan", "<NA>", "NaT")
+    return "" if absent else str(value)
 
 
 def _images(encoding: ArrayEncoding | None, paths: list[Path]) -> NewInputs:

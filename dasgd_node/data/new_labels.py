@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 from dasgd_node.data.card import Card
-from dasgd_node.data.csv_file import Cells, column_key
+from dasgd_node.data.cells import Cells, column_key
 from dasgd_node.data.image_folders import class_folders, is_image, train_and_test
 from dasgd_node.data.new_inputs import NewInputs, as_array, is_array_file, part_of
 from dasgd_node.data.npz import TARGETS, as_samples, pick, read_arrays
@@ -22,6 +22,7 @@ from dasgd_node.errors import InputError
 log = logging.getLogger("dasgd")
 
 _NAME_IT = "--target, or `target=` in Python"
+_RESPELL = "spell it as the model does, or leave the sample out"
 
 
 @dataclass(frozen=True)
@@ -82,7 +83,7 @@ def target_column(inputs: NewInputs, card: Card, name: str | None) -> Cells:
             f"{inputs.where} {lack}; name it with {_NAME_IT}. "
             f"Beside the model's inputs the table has {others:.300}"
         )
-    log.info("'%s' is taken for the target; %s, names another", spare[likely[0]].name, _NAME_IT)
+    log.info("'%s' is taken for the target; if it is not, use --target", spare[likely[0]].name)
     return table.column(likely[0])
 
 
@@ -97,7 +98,7 @@ def truth_in_column(inputs: NewInputs, cells: Cells, classes: Sequence[str] | No
         # `NA` may be a class.
         labelled = labelled | (values >= 0)
         if (unknown := labelled & (values < 0)).any():
-            raise cells.error(int(unknown.argmax()), _no_class(classes))
+            raise cells.error(unknown, _no_class(classes), _RESPELL)
     if not labelled.any():
         raise InputError(f"{inputs.where}: the target column '{cells.name}' is empty")
     if not labelled.all():
@@ -127,7 +128,8 @@ def truth_in_array(inputs: NewInputs, labels: np.ndarray, classes: Sequence[str]
     if (places < 0).any():
         first = int(places.argmin())
         sample = f"{inputs.heading} {inputs.names[first]}"
-        raise InputError(f"{sample}: its label '{words[first]:.60}' {_no_class(classes)}")
+        problem = f"its label '{words[first]:.60}' {_no_class(classes)}"
+        raise InputError(f"{sample}: {problem}; {_RESPELL}")
     return Truth(places, every)
 
 
@@ -138,4 +140,4 @@ def _places(target: Target, classes: Sequence[str]) -> np.ndarray:
 
 def _no_class(classes: Sequence[str]) -> str:
     known = ", ".join(f"'{name}'" for name in classes)
-    return f"is none of the model's classes ({known:.300}); spell it as they do, or leave it out"
+    return f"is none of the model's classes ({known:.300})"

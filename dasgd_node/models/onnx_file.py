@@ -55,7 +55,7 @@ class _Whole(nn.Module):
 
 def onnx_file(predictor: Predictor, card: Card, threshold: Threshold | None) -> OnnxFile:
     """The file, once it has given `predict`'s answers. It takes its names from `card`."""
-    inputs = _inputs_of(predictor)
+    inputs = _inputs_of(predictor, card)
     if lacking := [name for name in ("onnx", "onnxscript", "onnxruntime") if not find_spec(name)]:
         raise InputError(
             f"writing ONNX needs {', '.join(lacking)}; install the extra with "
@@ -82,18 +82,18 @@ def onnx_file(predictor: Predictor, card: Card, threshold: Threshold | None) -> 
     return file
 
 
-def _inputs_of(predictor: Predictor) -> ArrayInputs | TableInputs:
+def _inputs_of(predictor: Predictor, card: Card) -> ArrayInputs | TableInputs:
     if predictor.reads_text:
         raise InputError(
             "a text model needs its tokenizer, which ONNX cannot hold; "
             "export it to a folder, with a name that does not end in .onnx"
         )
-    if isinstance(encoding := encoding_of(predictor.card), TableEncoding):
+    if isinstance(encoding := encoding_of(card), TableEncoding):
         return TableInputs(encoding)
-    if not (shape := encoding.shape if encoding else predictor.card.shape):
+    if not (shape := encoding.shape if encoding else card.shape):
         raise InputError(
-            "this run's samples are not single arrays of one shape; "
-            "give the module from dasgd_node.load_model to torch.onnx.export yourself"
+            "this run did not record the shape of a sample; give it as in --shape 3,32,32, "
+            "or `shape=(3, 32, 32)` in Python"
         )
     whole = predictor.takes_indexes and not (encoding and encoding.mean)
     dtype = torch.int64 if whole else predictor.dtype

@@ -44,16 +44,19 @@ def require_same(session, feed, rows, classes):
 
 def test_a_table_with_gaps_dates_and_new_categories_at_a_threshold(tmp_path):
     seen = {"name": "prediction", "kind": "date", "mean": 19000, "deviation": 300}
-    columns = [AGE, WARD | {"flags_missing": True}, DOSE, seen]
-    run = finished(tmp_path, {"kind": "table", "columns": columns, "missing": ["-9"]}, [8])
+    smokes = {"name": "smokes", "kind": "category", "categories": ["no", "yes"]}
+    columns = [AGE, WARD | {"flags_missing": True}, DOSE, seen, smokes]
+    run = finished(tmp_path, {"kind": "table", "columns": columns, "missing": ["-9"]}, [10])
     days, rows = 19000.0 + 5 * np.arange(60), patients(60, 0, ("east", "icu", "day"))
     for row, day in zip(rows, days, strict=True):
         row["prediction"] = str(datetime.date(1970, 1, 1) + datetime.timedelta(day))
+        row["smokes"] = ("yes", "N", "TRUE")[int(day) % 3]
     rows[0] |= {"age": None, "ward": ""}
     rows[1] |= {"dose": None, "ward": "ICU"}
     rows[2] |= {"age": -9, "ward": "-9"}
     feed = {name: np.array([row[name] for row in rows], float) for name in ("age", "dose")}
-    feed |= {"ward": np.array([row["ward"] for row in rows]), "input_prediction": days}
+    feed |= {name: np.array([row[name] for row in rows]) for name in ("ward", "smokes")}
+    feed["input_prediction"] = days
     session = exported(run, "--threshold", "Stay=0.3")
     expected = dasgd_node.predict(run, rows, probabilities=True, threshold={"Stay": 0.3})
     require_same(session, feed, expected, OUTCOMES)
@@ -105,8 +108,12 @@ class Branching(torch.nn.Sequential):
 )
 def test_a_model_that_onnx_cannot_follow_leaves_no_file(tmp_path, kind, message):
     run, model = finished(tmp_path / "run", None), kind(torch.nn.Flatten(), torch.nn.Linear(6, 3))
-    with pytest.raises(InputError, match=message):
+    card = json.loads((run / "model.json").read_text())
+    (run / "model.json").write_text(json.dumps(card | {"name": "given", "shape": None}))
+    with pytest.raises(InputError, match="--shape"):
         dasgd_node.export(run, tmp_path / "model.onnx", model=model)
+    with pytest.raises(InputError, match=message):
+        dasgd_node.export(run, tmp_path / "model.onnx", model=model, shape=[6])
     assert list(tmp_path.iterdir()) == [run]
 
 

@@ -84,8 +84,8 @@ def test_a_folder_from_a_later_release_or_an_unfinished_run_is_refused(run, tmp_
     with pytest.raises(dasgd_node.InputError, match="a run that has finished"):
         dasgd_node.load_model(tmp_path)
     card = shutil.copytree(run, tmp_path / "n1") / "model.json"
-    card.write_text(json.dumps(json.loads(card.read_text()) | {"format": 3}))
-    with pytest.raises(dasgd_node.InputError, match="has format 3"):
+    card.write_text(json.dumps(json.loads(card.read_text()) | {"format": 99}))
+    with pytest.raises(dasgd_node.InputError, match="has format 99"):
         dasgd_node.load_model(card.parent)
 
 

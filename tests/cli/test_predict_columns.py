@@ -3,12 +3,14 @@
 import logging
 
 import numpy as np
+import pyarrow as pa
 import pytest
 import torch
+from pyarrow import parquet
 
 import dasgd_node
 from dasgd_node import InputError
-from tests.cli.finished import DOSE, OUTCOMES, finished, predicted
+from tests.cli.finished import DOSE, OUTCOMES, TABLE, finished, predicted
 from tests.data.sites import patients, write_csv
 
 
@@ -59,6 +61,21 @@ def test_a_bare_threshold_is_for_the_second_of_two_classes(tmp_path):
         ("yes", True),
         ("no", False),
     }
+
+
+def test_any_form_of_a_table_gets_the_same_answers(run, tmp_path):
+    rows = patients(20, 0)
+    rows[0] |= {"age": None, "dose": 1.234}
+    expected = [row["probability"] for row in dasgd_node.predict(run, rows, probabilities=True)]
+    parquet.write_table(table := pa.Table.from_pylist(rows), tmp_path / "new.parquet")
+    lines = (f"{row['age'] or ''},{row['dose']},{row['ward']}\n" for row in rows)
+    (tmp_path / "bare.csv").write_text("".join(lines))
+    numbered = [column | {"name": str(n)} for n, column in enumerate(TABLE["columns"], 1)]
+    headless = finished(tmp_path / "bare", TABLE | {"columns": numbered, "header": False})
+    forms = (run, table), (run, tmp_path / "new.parquet"), (headless, tmp_path / "bare.csv")
+    for model, given in forms:
+        found = dasgd_node.predict(model, given, probabilities=True)
+        assert [row["probability"] for row in found] == expected
 
 
 def test_kept_columns_stay_as_typed_and_stay_text(run, tmp_path):
