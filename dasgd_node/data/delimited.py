@@ -132,7 +132,7 @@ def _parse_body(
         if row.text.replace(separator, "").strip():
             ragged.append(
                 f"{file}, row {first_row + row.number - 1}: {row.actual_columns} fields where the "
-                f"table has {width}, in {row.text!r:.60}; complete or delete the row, and put "
+                f"header has {width}, in {row.text!r:.60}; complete or delete the row, and put "
                 f"quotes around any value that holds {separator!r}"
             )
         return "skip" if len(ragged) < MOST_RAGGED else "error"

@@ -137,8 +137,12 @@ class FileSource(Source, Generic[Content, Encoding]):
         else:
             own = self.train.digest, self.test.digest if self.test else ""
             copies = _copies(digests := gate.share(Fact.DIGESTS, own, tuple[str, str]))
-        inputs = self.agree_on_inputs(gate, counter)
-        classes = self.agree_on_classes(gate, counter)
+        if counter:
+            # Too few people for the classes should show before the inputs have spent their share.
+            classes = self.agree_on_classes(gate, counter)
+            inputs = self.agree_on_inputs(gate, counter)
+        else:
+            inputs, classes = self.agree_on_inputs(gate, None), self.agree_on_classes(gate, None)
         compared = self.compare(gate, classes)
         inputs, classes = self._inherited(gate, inputs, classes)
         self.log(f"the task is {self.describe_task(classes)}")

@@ -108,7 +108,7 @@ def test_identifiers_free_text_rare_values_and_extremes_are_never_sent(tmp_path)
         PatientID=lambda n: 70_000 + n,
         chart=lambda n: f"SECRET{n // 10:04}",
         contact=lambda n: f"secret{n}@example.org",
-        story=lambda n: f"secret story number {n % 7} about a long night on the ward",
+        story=lambda n: f"secret story number {n} about a long night on the ward",
         surname=lambda n: ("Secretson", "Secretova", "McSecret")[n % 3],
         job=lambda n: "secret agent" if n < 4 else "nurse",
         rare=lambda n: 987_654.25 if n == 0 else "",
@@ -163,7 +163,7 @@ def test_the_task_is_decided_for_the_whole_network(tmp_path, first, second, task
 
 @pytest.mark.parametrize("partition", [None, "dirichlet", "by-class", "paper"])
 def test_peers_that_hold_the_same_file_split_it(tmp_path, partition):
-    write_csv(tmp_path / "all.csv", adding(patients(300, 0), dose=lambda n: n))
+    write_csv(tmp_path / "all.csv", adding(patients(300, 0), dose=lambda n: n + 0.5))
     write_csv(tmp_path / "test.csv", patients(30, 1))
     data = CSV | {"path": "all.csv", "test": "test.csv", "partition": partition}
     three = agreed(ring(3, data=data), tmp_path)

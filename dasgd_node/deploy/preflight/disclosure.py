@@ -94,7 +94,8 @@ def data_lines(topology: Topology, me: str) -> Iterator[str]:
         yield from (f"    {line}" for line in dict.fromkeys(lines))
     if unfinished:
         yield f"  The rehearsal ended here, since taken alone: {unfinished}"
-        yield "  With the other peers' data, its sizes and its target's moments would follow."
+        rest = "as noisy sums" if topology.budget else "as they are"
+        yield f"  In a run, sizes, kinds and the moments of columns and target ({rest}) follow."
     yield f"What would leave {me} in training:"
     later = _PRIVATE_TRAINING if topology.budget else {fact: fact.value for fact in _TRAINING}
     yield from (f"  {fact.name.lower():<10} {what}" for fact, what in later.items())
