@@ -47,7 +47,11 @@ def parse_csv(
         # Nothing is taken for a title, since a row of data may be mostly empty.
         names, row = [str(place + 1) for place in range(len(names))], -1
     elif keys:
-        _require_header([fields for fields, _ in records[row:]], file, keys, bool(header))
+        if header is None:
+            _require_header([fields for fields, _ in records], row, file, keys)
+        if keys.isdisjoint(found := list(map(column_key, names))):
+            mend = suggestion(name := min(keys), found)
+            raise InputError(f"{file} has no column '{name}' in a header row; {mend:.300}")
     body = content[len("".join(top[: records[row][1]]).encode()) :] if row >= 0 else content
     parsed, rows = _parse_body(body, file, separator, len(names), row + 2, problems)
     if b'"' in body and any(pc.any(pc.match_substring(text, "\n")).as_py() for text in parsed):
@@ -101,24 +105,19 @@ def _first_row(top: list[str], file: str, expected: set[str]) -> tuple[str, list
     return max(candidates, key=lambda candidate: candidate[0])[1]
 
 
-def _require_header(rows: list[list[str]], file: str, expected: set[str], sure: bool) -> None:
-    """A row is data, and no header, if it has numbers just where the rows below have them."""
-    names, *below = (row for row in rows if len(row) == len(rows[0]))
-    keys = list(map(column_key, names))
-    numeric, *others = ([bool(_NUMBER.fullmatch(cell)) for cell in row] for row in (names, *below))
-    numbers = [float(key) for key in keys if re.fullmatch(r"\d+(\.\d+)?", key)]
-    # Years, wavelengths and pandas's own names for columns go up in even steps.
-    counted = len(numbers) == sum(numeric) > 1 and len(set(np.diff(numbers).round(6))) == 1
-    counted = counted and numbers[1] > numbers[0] and (len(numbers) > 2 or numbers == [0, 1])
-    if not sure and any(numeric) and not counted and (numeric in others or not below):
+def _require_header(rows: list[list[str]], row: int, file: str, expected: set[str]) -> None:
+    """A row is data, and no header, if it has numbers just where a row below has them."""
+    names, *below = (fields for fields in rows[row:] if len(fields) == len(rows[row]))
+    numeric, *others = ([bool(_NUMBER.fullmatch(c)) for c in fields] for fields in (names, *below))
+    named = any(key in expected and not _NUMBER.fullmatch(key) for key in map(column_key, names))
+    # pandas numbers the columns that have no names.
+    counts = (list(map(str, range(start, start + len(names)))) for start in (0, 1))
+    if any(numeric) and numeric in others and not named and (row or names not in counts):
         raise InputError(
             f"{file} has no header row, as {', '.join(names):.60} looks like data; add one, or set "
             f"`header: false` and name the columns by position, as in `target: {len(names)}`. "
             "If that row is the header, set `header: true`"
         )
-    if expected.isdisjoint(keys):
-        mend = suggestion(name := min(expected), keys)
-        raise InputError(f"{file} has no column '{name}' in a header row; {mend:.300}")
 
 
 def _parse_body(

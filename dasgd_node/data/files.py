@@ -143,11 +143,12 @@ class FileSource(Source, Generic[Content, Encoding]):
             inputs = self.agree_on_inputs(gate, counter)
         else:
             inputs, classes = self.agree_on_inputs(gate, None), self.agree_on_classes(gate, None)
+        target, *_ = gate.share(Fact.SETTINGS, self.target_name, str | None).values()
         compared = self.compare(gate, classes)
         inputs, classes = self._inherited(gate, inputs, classes)
         self.log(f"the task is {self.describe_task(classes)}")
         return compared | {
-            "target": self.target_name,
+            "target": target,
             "digests": {peer: list(both) for peer, both in digests.items()},
             "inputs": inputs.model_dump(mode="json"),
             "classes": classes,

@@ -31,7 +31,7 @@ _NAME_OF_A_PERSON = re.compile(
     rf"|respondent|individual|donor|subj|pat) ?{_NUMBERED}?|pid|uid|mrn|ssn"
 )
 _NAME_OF_A_KEY = re.compile(
-    r"(.*[ .-])?(id|uuid|guid|ssn|mrn|iban|phone)|id .*"
+    r"(.*[ .-])?(id|uuid|guid|ssn|mrn|iban|phone)|id .*|name|index|unnamed: \d+|row ?(n\w*)?"
     rf"|(patient|customer|user|account|phone|record|serial) ?{_NUMBERED}"
 )
 # Words that must not leave a device even where many people share them.
@@ -47,6 +47,8 @@ _NAME_OF_A_THING = re.compile(
 )
 _WHOLE = r"^\d{1,18}$"
 _FRACTION = r"^-?\d*[.,]\d*[1-9]\d*$"
+_NUMBERED_TEXT = r"\d{3}|@"
+_PROSE = r".{60}|( .*){5}"
 _CODE = r"^[A-Za-z].*\d"
 _WITH_UNIT = r"^-?\d[\d.,]* ?(?P<unit>[^\d\s.,]{1,6})$"
 # Years, days such as 20240131, and seconds or milliseconds since 1970.
@@ -74,7 +76,7 @@ def kind_of(cells: Cells) -> Kind:
         return "identifier"
     # Codes stand for individuals if there are many, and none is much commoner than the rest.
     named = _NAME_OF_A_KEY.fullmatch(name) or _NAME_OF_A_PERSON.fullmatch(name)
-    coded = numeric or named or _share(different, r"\d{3}|@") > 0.5
+    coded = numeric or named or _share(different, f"{_NUMBERED_TEXT}|{_PROSE}") > 0.5
     even = counts.max() < max(0.05 * len(text), 4 * counts.mean())
     many = len(different) > FEW_VALUES and not _NAME_OF_A_THING.search(name)
     return "identifier" if coded and even and many else "category"
@@ -92,11 +94,14 @@ def rank_as_person(cells: Cells, kind: Kind, rows: int) -> tuple[int, int] | Non
     identifies = kind == "identifier" or (kind == "category" and keyed)
     if kind in ("date", "empty") or not (named or identifies):
         return None
-    if not (named or keyed) and 2 * len(text) < rows:
+    sample = sample_of(text)
+    # Words that hardly recur, such as job titles, and columns that are mostly empty name nobody.
+    codes = 2 * len(text) >= rows and _share(sample, _NUMBERED_TEXT) > 0.5
+    if not (named or keyed or codes or _NAME_OF_PERSONAL_TEXT.fullmatch(name)):
         return None
     if not named and _NAME_OF_A_THING.search(name):
         return None
-    if _share(sample_of(text), rf"{_FRACTION}|.{{60}}|( .*){{5}}") > 0.5:
+    if _share(sample, f"{_FRACTION}|{_PROSE}") > 0.5:
         return None
     different = len(text.unique())
     if named:

@@ -74,7 +74,7 @@ class Moments(BaseModel):
         return np.where(spread > 1e-12 * np.abs(self.mean), spread, 1.0).tolist()
 
 
-def wild_cells(values: np.ndarray) -> np.ndarray:
+def wild_cells(values: np.ndarray, spread: float = WILD_SPREAD) -> np.ndarray:
     """A mask of the few values, such as 1e12 or -999999, that would spoil a column's scale."""
     wild = np.zeros(len(values), bool)
     if len(different := np.unique(values[~np.isnan(values)])) < 3:
@@ -86,7 +86,7 @@ def wild_cells(values: np.ndarray) -> np.ndarray:
     wild |= values < low - WILD_RANGES * (high - low or different[-1] - low)
     if not 0 < wild.sum() <= max(1, len(values) // 5):
         return np.zeros_like(wild)
-    return wild & (np.nanstd(values) > WILD_SPREAD * np.nanstd(values[~wild]))
+    return wild & (np.nanstd(values) > spread * np.nanstd(values[~wild]))
 
 
 class Scale(BaseModel):

@@ -185,7 +185,7 @@ def add_noisy_scale(spec: DataSpec, data: LocalData, gate: PrivateGate, values: 
     targets = np.concatenate(list(_targets_by_sample(data.train, values)))
     columns = list(np.moveaxis(targets, 2, 0))
     # Telling a quantity from classes may have taken the rest.
-    compared = {0: name} if (name := spec.preprocessing.get("compared_target")) else None
+    compared = {0: spec.preprocessing["target"]} if spec.preprocessing.get("compare_target") else {}
     scales = noisy_scales(_counter(spec, data, gate), columns, 0.64 * TARGETS_SHARE, compared)
     spec.target_mean = [scale.mean for scale in scales]
     spec.target_scale = math.sqrt(math.fsum(s.deviation * s.deviation for s in scales) / values)

@@ -41,7 +41,8 @@ from dasgd_node.topology.schema import Topology
 # DataFrames to train and, unless it is None, to test on.
 Frames = tuple[Any, Any] | None
 
-_FAR_OUT = "lies far beyond the rest of its column"
+# A target cannot be clipped and is refused, so it must be plainly more than a long tail.
+WILD_TARGET_SPREAD = 30
 _NAMES_OF_CLASSES = {"class", "label", "category", "class id", "label id", "category id"}
 
 
@@ -94,7 +95,8 @@ class RowSource(FileSource[CsvContent, Encoding]):
     def compare(self, gate: Gate, classes: list[str] | None) -> dict[str, Any]:
         compared = self._compared_target(classes)
         if gate.private:
-            return {"compared_target": compared.name if compared else None}
+            # Its scale is found later, with that of any other source's target.
+            return {"compare_target": compared is not None}
         sites = gate.share(Fact.MOMENTS, self._profiles(compared), dict[str, Profile])
         problems, usual = Problems(), {}
         for key in sorted({key for own in sites.values() for key in own}):
@@ -198,11 +200,11 @@ class RowSource(FileSource[CsvContent, Encoding]):
     def _profiles(self, target: Cells | None) -> dict[str, Profile]:
         columns, profiles = list(self.quantities()), {}
         if target and (numbers := self.train.target.numbers) is not None:
-            if (wild := wild_cells(numbers)).any():
+            if (wild := wild_cells(numbers, WILD_TARGET_SPREAD)).any():
                 mend = (
                     "correct it, list it under data.missing, or list the column under data.accept"
                 )
-                raise target.error(wild, _FAR_OUT, mend)
+                raise target.error(wild, "lies far beyond the rest of its column", mend)
             columns.append((target, numbers))
         for cells, values in columns:
             people = self.train.identities.linked.count(np.abs(values) > 0)
@@ -283,19 +285,23 @@ class CsvSource(RowSource[TableEncoding]):
         reader, case = self.train.reader, self.spec.match_case
         sites = gate.share(Fact.COLUMNS, self._summaries, dict[str, ColumnSummary])
         features, left_out = agree_on_columns(sites, partial(fit_exactly, match_case=case))
+        wild = []
         for feature in features:
             cells = reader.table.columns[key := column_key(feature.name)]
             if self._summaries[key].wild:
-                mend = (
-                    f"inputs are clipped at {WILD_LIMIT:g} deviations; if it stands for a missing "
-                    "value, list it under data.missing"
-                )
-                wild = reader.wild(cells, feature.kind)
-                self.log(str(cells.error(wild, _FAR_OUT, mend)), logging.WARNING)
+                row = reader.wild(cells, feature.kind).argmax()
+                wild.append(f"row {cells.rows[row]}, column '{cells.name}' ({cells.text[row]})")
             found = other_coding({peer: own[key].categories for peer, own in sites.items()}, case)
             if found and key not in self.accepted:
                 mend = "if these mean the same, write them alike; data.accept silences this"
                 self.log(f"the column '{cells.name}' holds {found[0]}; {mend}", logging.WARNING)
+        if wild:
+            self.log(
+                f"{reader.table.file}: some cells lie far beyond the rest of their columns, and are "
+                f"clipped at {WILD_LIMIT:g} deviations: {'; '.join(wild):.1000}. List any that "
+                "stands for a missing value under data.missing",
+                logging.WARNING,
+            )
         return features, left_out
 
     def _noisy_features(self, counter: NoisyCounter) -> tuple[list[Feature], list[str]]:

@@ -54,7 +54,8 @@ def frame_table(frame: Any, name: str) -> Table:
         try:
             columns.append((str(label), pa.array(values, from_pandas=True)))
         except (pa.ArrowException, OverflowError):
-            columns.append((str(label), pa.array(values.map(str), mask=values.isna().to_numpy())))
+            text = list(map(_written, values))
+            columns.append((str(label), pa.array(text, mask=values.isna().to_numpy())))
     return _as_text(columns, name, "a DataFrame", 0)
 
 
