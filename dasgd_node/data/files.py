@@ -137,13 +137,18 @@ class FileSource(Source, Generic[Content, Encoding]):
         else:
             own = self.train.digest, self.test.digest if self.test else ""
             copies = _copies(digests := gate.share(Fact.DIGESTS, own, tuple[str, str]))
-        inputs = self.agree_on_inputs(gate, counter)
-        classes = self.agree_on_classes(gate, counter)
+        if counter:
+            # Too few people for the classes should show before the inputs have spent their share.
+            classes = self.agree_on_classes(gate, counter)
+            inputs = self.agree_on_inputs(gate, counter)
+        else:
+            inputs, classes = self.agree_on_inputs(gate, None), self.agree_on_classes(gate, None)
+        target, *_ = gate.share(Fact.SETTINGS, self.target_name, str | None).values()
         compared = self.compare(gate, classes)
         inputs, classes = self._inherited(gate, inputs, classes)
         self.log(f"the task is {self.describe_task(classes)}")
         return compared | {
-            "target": self.target_name,
+            "target": target,
             "digests": {peer: list(both) for peer, both in digests.items()},
             "inputs": inputs.model_dump(mode="json"),
             "classes": classes,
