@@ -32,7 +32,7 @@ class ArrayEncoding(BaseModel):
     white: float | None = None
     limit: float | None = None
     resize: Literal["bilinear", "bicubic"] = "bilinear"
-    bits: int | None = Field(None, ge=8, le=32)
+    bits: int | None = Field(default=None, ge=8, le=32)
 
     @property
     def layout(self) -> object:

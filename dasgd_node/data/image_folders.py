@@ -164,8 +164,9 @@ class ImageFiles:
         self._files, self._targets = files, targets
         self._encoding, self._augment = encoding, augment
         channels, height, width = encoding.arranged(torch.empty(0, *encoding.shape)).shape[1:]
-        sizes = {"height": height, "width": width, "channels": channels}
-        self._decode = partial(decode, **sizes, resize=encoding.resize, bits=encoding.bits)
+        options: dict[str, Any] = {"height": height, "width": width, "channels": channels}
+        options |= {"resize": encoding.resize, "bits": encoding.bits}
+        self._decode = partial(decode, **options)
         self._room = CACHE_BYTES
         self._cache: dict[int, np.ndarray] = {}
         if workers is None:

@@ -55,6 +55,7 @@ class ArrayInputs(nn.Module):
         """Samples as `predict` takes them, and as the file does."""
         ((port,),), encoding = self.groups, self._encoding
         random, shape = np.random.RandomState(0), (count, *port.shape)
+        values: np.ndarray
         if encoding.white or port.dtype is np.int64:
             values = random.randint(int(encoding.white or 1) + 1, size=shape).astype(port.dtype)
         else:
@@ -86,7 +87,8 @@ class TableInputs(nn.Module):
         self._slots = [torch.tensor(f.slots_of(buckets)) for f in self._worded if f.spare]
         # `forward` lays out all numbers, all their gaps, and each word's inputs in turn.
         count = len(self._numeric)
-        order, numbers, words = [], 0, 2 * count
+        order: list[int] = []
+        numbers, words = 0, 2 * count
         for feature in features:
             if feature.kind == "category":
                 order += range(words, words := words + feature.width)
