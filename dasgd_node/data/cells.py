@@ -65,6 +65,8 @@ class Table:
     separator: str = ","
     decimal: Decimal | None = None
     nested: dict[str, int] = field(default_factory=dict)
+    # Where the code page is a guess, the first word that depends on it.
+    guessed_word: str | None = None
 
     @property
     def rows(self) -> np.ndarray:

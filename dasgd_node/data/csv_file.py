@@ -25,12 +25,13 @@ from dasgd_node.errors import InputError, blaming
 
 __all__ = ["column_key", "parse_rows", "parse_table", "read_bytes"]
 
-# What Excel saves in: Unicode, each language's code page on Windows, and the Mac's own.
+# What Excel saves in: Unicode, the languages' code pages on Windows, and the Mac's own.
 ENCODINGS = (
-    *("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "mac-roman"),
-    *(f"cp{page}" for page in (874, 932, 949, *range(1250, 1259))),
-    *("gb18030", "big5"),
+    *("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "mac-roman", "gb18030"),
+    *(f"cp{page}" for page in (874, 932, 949, *range(1250, 1258))),
 )
+# A table has few words to tell code pages apart by, so the commonest one gets a head start.
+_PRIOR = {"cp1252": 1.4}
 # A compressed file may grow this many times, beyond its first 64 MiB.
 MAX_GROWTH = 200
 # By the bytes that a file begins with.
@@ -105,12 +106,12 @@ def parse_table(
         table = replace(parse_csv(content, file, expected, header, noted), form=sheet)
         table = replace(table, decimal="point")
     else:
-        content, encoding = _as_utf8(content, file, encoding)
+        content, encoding, word = _as_utf8(content, file, encoding)
         if re.search(r"\.(jsonl?|ndjson)$", file.lower()) or re.match(rb'\s*{\s*"', content):
             table = parse_json_lines(content, file)
         else:
             table = parse_csv(content, file, expected, header, noted)
-        table = replace(table, form=f"{table.form}, in {encoding}")
+        table = replace(table, form=f"{table.form}, in {encoding}", guessed_word=word)
     if not table.columns or not len(table.rows):
         noted.refuse()
         raise InputError(f"{file} {'has a header but no rows' if table.columns else 'is empty'}")
@@ -125,19 +126,30 @@ def parse_table(
 parse_rows = parse_table
 
 
-def _as_utf8(content: bytes, file: str, encoding: str | None) -> tuple[bytes, str]:
-    encoding = (
-        encoding
-        or chardet.detect(
-            content, max_bytes=max(len(content), 1), include_encodings=ENCODINGS, compat_names=False
-        )["encoding"]
-    )
+def _as_utf8(content: bytes, file: str, encoding: str | None) -> tuple[bytes, str, str | None]:
+    """Also the encoding, and a word that rests on it if it is a guess."""
+    if guessed := encoding is None:
+        found = chardet.detect_all(
+            content,
+            ignore_threshold=True,
+            max_bytes=max(len(content), 1),
+            include_encodings=ENCODINGS,
+            compat_names=False,
+        )
+        best = max(found, key=lambda one: one["confidence"] * _PRIOR.get(str(one["encoding"]), 1))
+        encoding = best["encoding"]
     if encoding is None:
         raise InputError(f"{file} is not text, Parquet or a workbook; save it as CSV UTF-8")
     try:
-        return content.decode(encoding).removeprefix("\ufeff").encode(), encoding
+        text = content.decode(encoding).removeprefix("\ufeff")
     except UnicodeError:
         raise InputError(f"{file} is not all {encoding} text; save it as CSV UTF-8") from None
+    word = None
+    if guessed and not encoding.startswith(("ascii", "utf")):
+        first = re.search(r"[^\0-\x7f]", text)
+        start = first.start() if first else 0
+        word = re.search(r"\w*[^\0-\x7f]\w*", text[max(start - 20, 0) : start + 20])
+    return text.encode(), encoding, word[0] if word else None
 
 
 def _ends_in_totals(table: Table) -> bool:

@@ -86,7 +86,7 @@ class NumberReader:
 
     def read(self, cells: Cells, mend: str) -> np.ndarray:
         """Raises InputError, ending in `mend`, for the first cell that is not a number."""
-        decimal = self._decimal or _evident_mark(sample_of(cells.text))
+        decimal = self._stated(cells.text) or _evident_mark(sample_of(cells.text))
         if decimal is None and (_holds(cells.text, ".") or _holds(cells.text, ",")):
             decimal = _evident_mark(cells.text) or self._usual_mark(cells)
         if self._private and not self._decimal and decimal not in (None, self._separators_mark):
@@ -113,8 +113,13 @@ class NumberReader:
         values = np.where(np.isnan(point), as_numbers(marks, "comma"), point)
         if np.isnan(values).all():
             return np.zeros(len(text), bool)
-        decimal = self._decimal or _evident_mark(sample_of(text)) or self._separators_mark
+        decimal = self._stated(text) or _evident_mark(sample_of(text)) or self._separators_mark
         return np.isin(as_numbers(text, decimal), values)
+
+    def _stated(self, text: pa.Array) -> Decimal | None:
+        """A format's own numbers keep its mark. Those with commas were stored as text."""
+        typed = self._table.decimal and not _holds(text, ",")
+        return self._table.decimal if typed else self._decimal
 
     @property
     def _separators_mark(self) -> Decimal:

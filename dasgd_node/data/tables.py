@@ -124,7 +124,7 @@ class RowSource(FileSource[CsvContent, Encoding]):
 
     def reader_of(self, table: Table) -> ColumnReader:
         private = self.topology.budget is not None
-        return ColumnReader(table, self.spec.missing, self.spec.decimal or table.decimal, private)
+        return ColumnReader(table, self.spec.missing, self.spec.decimal, private)
 
     def labelled(self, reader: ColumnReader, problems: Problems) -> tuple[ColumnReader, Target]:
         """A reader of the rows that have a target, and their targets."""
@@ -181,6 +181,11 @@ class RowSource(FileSource[CsvContent, Encoding]):
         if frame is None:
             digest.update(content := read_bytes(path := self.topology.resolve(name)))
             table = parse_table(content, str(path), expected, spec.header, spec.encoding, problems)
+            if word := table.guessed_word:
+                mend = f"if '{word}' is misspelt, set data.encoding or save it as CSV UTF-8"
+                self.log(f"{path} is read as {table.form}; {mend}", logging.WARNING)
+            else:
+                self.log(f"{path} is read as {table.form}")
         else:
             with blaming(f"cannot read {name}"):
                 table = frame_table(frame, name)
@@ -222,7 +227,6 @@ class CsvSource(RowSource[TableEncoding]):
         # Reading the training file settles the kinds of the columns that may be used.
         self._kinds: dict[str, Kind] = {}
         self.read_tables([str(self.spec.target)])
-        self.log(f"{self.train.reader.table.file} is read as {self.train.reader.table.form}")
 
     def content(self, table: Table, digest: str, training: bool, problems: Problems) -> CsvContent:
         reader, target = self.labelled(self.reader_of(table), problems)

@@ -60,6 +60,14 @@ def test_every_format_gives_the_same_inputs(tmp_path, name):
     assert all(map(torch.equal, other.everything(), clean.everything()))
 
 
+def test_the_decimal_key_leaves_a_formats_own_numbers_alone(tmp_path):
+    rows = pd.DataFrame(
+        {"a": [1.125, 2.125] * 5, "b": ["1,125", "2,125"] * 5, "outcome": [0, 1] * 5}
+    )
+    columns = read(tmp_path, rows.to_parquet(), decimal="comma").columns
+    assert columns["a"]["mean"] == columns["b"]["mean"] == 1.625
+
+
 @pytest.mark.parametrize("name", ["gzip", "xz", "zip", "parquet", "xlsx"])
 def test_a_file_that_is_cut_short_is_named(tmp_path, name):
     with pytest.raises(InputError, match=r"a\.csv cannot be (unpacked|read as)"):
@@ -95,9 +103,10 @@ def test_an_archive_of_several_files_is_refused(tmp_path):
         ("cp850", "año", ["León", "Málaga"], {"encoding": "cp850"}),
     ],
 )
-def test_a_code_page_is_found_or_given(tmp_path, encoding, name, words, keys):
+def test_a_code_page_is_found_or_given(tmp_path, encoding, caplog, name, words, keys):
     text = f"{name},outcome\n" + f"{words[0]},yes\n{words[1]},no\n" * 20
     assert read(tmp_path, text.encode(encoding), **keys).columns[name]["categories"] == words
+    assert (f"if '{name}' is misspelt" in caplog.text) == (not keys)
 
 
 @pytest.mark.parametrize("separator", [",", ";"])

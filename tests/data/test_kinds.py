@@ -23,6 +23,7 @@ COLUMNS = {
     "reference": (lambda n: DRAWS[n], None),
     "rownames": (lambda n: 1 + 3 * n + DRAWS[n] % 3, None),
     "voucher": (lambda n: f"{'ZQ ' * (n % 4 == 0)}{DRAWS[n] % 10**5}", None),
+    "row": (lambda n: 1000 + n * n, None),
     "who": (word, None),
     "price": (lambda n: int(1.02**n * 50_000) + DRAWS[n] % 7, "number"),
     "income": (lambda n: 20_000 + DRAWS[n] % 90_000, "number"),
