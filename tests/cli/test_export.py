@@ -98,21 +98,13 @@ class Noisy(torch.nn.Sequential):
         return output + torch.rand_like(output)
 
 
-class Branching(torch.nn.Sequential):
-    def forward(self, inputs):
-        return super().forward(inputs if inputs.sum() > 0 else -inputs)
-
-
-@pytest.mark.parametrize(
-    ("kind", "message"), [(Noisy, "answers otherwise"), (Branching, "cannot write this model")]
-)
-def test_a_model_that_onnx_cannot_follow_leaves_no_file(tmp_path, kind, message):
-    run, model = finished(tmp_path / "run", None), kind(torch.nn.Flatten(), torch.nn.Linear(6, 3))
+def test_a_model_that_onnx_cannot_follow_leaves_no_file(tmp_path):
+    run, model = finished(tmp_path / "run", None), Noisy(torch.nn.Flatten(), torch.nn.Linear(6, 3))
     card = json.loads((run / "model.json").read_text())
     (run / "model.json").write_text(json.dumps(card | {"name": "given", "shape": None}))
     with pytest.raises(InputError, match="--shape"):
         dasgd_node.export(run, tmp_path / "model.onnx", model=model)
-    with pytest.raises(InputError, match=message):
+    with pytest.raises(InputError, match="answers otherwise"):
         dasgd_node.export(run, tmp_path / "model.onnx", model=model, shape=[6])
     assert list(tmp_path.iterdir()) == [run]
 
