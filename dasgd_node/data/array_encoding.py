@@ -3,7 +3,7 @@
 from typing import Literal
 
 import torch
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, Field
 from torch import Tensor
 from torch.nn import functional
 
@@ -17,7 +17,9 @@ class ArrayEncoding(BaseModel):
     """Stored samples of `shape` become (value - mean) / deviation, with the channel first.
 
     Without a mean, values reach the model as they are. `white` is set where samples are pictures,
-    so that an image file can stand in for one. Standardised values are clipped at `limit`.
+    so that an image file can stand in for one: it is stretched with Pillow's filter `resize`. Grey
+    pictures of over 8 bits use `bits` of them, and without that are cut to the top 8 of 16.
+    Standardised values are clipped at `limit`.
     """
 
     model_config = ConfigDict(allow_inf_nan=False)
@@ -29,6 +31,8 @@ class ArrayEncoding(BaseModel):
     deviation: list[float] = []
     white: float | None = None
     limit: float | None = None
+    resize: Literal["bilinear", "bicubic"] = "bilinear"
+    bits: int | None = Field(default=None, ge=8, le=32)
 
     @property
     def layout(self) -> object:
@@ -40,17 +44,19 @@ class ArrayEncoding(BaseModel):
             return stored[:, None]
         return stored.movedim(-1, 1) if self.channel == "last" else stored
 
-    def inputs(self, stored: Tensor, training: bool, augment: Augmentation | None = None) -> Tensor:
+    def standardised(self, stored: Tensor, dtype: torch.dtype) -> Tensor:
         batch = self.arranged(stored)
         if self.mean:
-            dtype = torch.float64 if batch.element_size() > 1 else torch.float32
             mean, deviation = (
                 torch.tensor(values, dtype=dtype).view(-1, *[1] * (batch.ndim - 2))
                 for values in (self.mean, self.deviation)
             )
             batch = (batch.to(dtype) - mean).div_(deviation)
-        if self.limit:
-            batch = batch.clamp(-self.limit, self.limit)
+        return batch.clamp(-self.limit, self.limit) if self.limit else batch
+
+    def inputs(self, stored: Tensor, training: bool, augment: Augmentation | None = None) -> Tensor:
+        dtype = torch.float64 if stored.element_size() > 1 else torch.float32
+        batch = self.standardised(stored, dtype)
         if training and augment in ("crop", "standard"):
             batch = _shifted(batch)
         if training and augment in ("flip", "standard"):

@@ -10,7 +10,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dasgd_node.data.csv_file import Cells, parse_table
+from dasgd_node.data.cells import Cells
+from dasgd_node.data.csv_file import parse_table
 from dasgd_node.data.quantities import as_numbers, parse_dates
 from dasgd_node.errors import InputError
 from tests.data.sites import agreed
@@ -55,6 +56,10 @@ SAME = {
     "accountants' negatives": re.sub(r"\n-([\d.]+)", r"\n(\1)", CLEAN),
     "full stop after a category": CLEAN.replace("New York", "New York.", 1),
     "dashes for units": with_line(2, "-,-,,,-"),
+    "Windows": CLEAN.encode("cp1252"),
+    "Macintosh": CLEAN.replace("\n", "\r").encode("mac-roman"),
+    "Unicode text": CLEAN.replace(",", "\t").encode("utf-16"),
+    "two-digit years": re.sub(DATE, r"\2/\3/24", CLEAN),
     "tabs": CLEAN.replace(",", "\t"),
     "byte-order mark": "\ufeff" + CLEAN,
     "CRLF": CLEAN.replace("\n", "\r\n"),
@@ -77,7 +82,7 @@ SAME = {
 }
 REFUSED = {
     r"row 6, column 'price': 'unknown' is not a number": with_line(6, "1,unknown,a,,no"),
-    r"row 8, column 'price': 'inf'": with_line(3, "", with_line(7, "1,inf,a,,no")),
+    r"row 8, column 'price': 'inf' is infinite": with_line(3, "", with_line(7, "1,inf,a,,no")),
     r"row 2, column 'weight': 'kg'": with_line(2, "kg,,,,no"),
     r"row 5, column 'weight': '2.5'": with_line(5, "2.5;1;a;;no", SEMICOLONS),
     r"row 2, column 'weight': '-3.5 kg' is a number with a unit": CLEAN.replace(".5,", ".5 kg,"),
@@ -87,14 +92,17 @@ REFUSED = {
     r"row 22.*totals": CLEAN + "Total,27035,,,\n",
     r"row 3.*'soon' is not a date": with_line(3, "1,1,a,soon,no"),
     r"row 3.*'2024-02-30' is not a date": with_line(3, "1,1,a,2024-02-30,no"),
-    r"'01/03/24' is not a date": re.sub(DATE, r"\3/\2/24", CLEAN),
+    r"'01/03/55' has a two-digit year": re.sub(DATE, r"\3/\2/55", CLEAN),
+    r"two-digit year first or last": re.sub(DATE, r"24/\2/\3", CLEAN),
+    r"row 3, column 'weight': '-2.5' has no % sign": CLEAN.replace(".5,", ".5%,").replace(
+        "-2.5%", "-2.5"
+    ),
     r"day or the month first": re.sub(DATE, r"01/\2/\1", CLEAN),
     r"'1.000' may mean 1 or 1000": "a;outcome\n" + "1.000;x\n2.500;y\n" * 5,
     r"'1,000' may mean 1000 or 1": "a,outcome\n" + '"1,000",x\n"2,500",y\n' * 5,
     r"row 3.*'NA' may be a class": with_line(3, "1,1,a,,NA"),
     r"both 'a' and 'A'": "x,outcome\n" + "1,a\n2,A\n" * 5,
-    r"not UTF-8": CLEAN.encode("latin-1"),
-    r"save it as CSV UTF-8": CLEAN.encode("utf-16"),
+    r"is not text, Parquet or a workbook": bytes(range(256)) * 4,
     r"two columns are named 'Weight'": CLEAN.replace("price", "Weight"),
     r"no column 'outcome'.*did you mean 'outcomes'": CLEAN.replace("outcome", "outcomes"),
     r"a header but no rows": HEADER + "\n",
