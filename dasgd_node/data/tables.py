@@ -301,8 +301,8 @@ class CsvSource(RowSource[TableEncoding]):
                 self.log(f"the column '{cells.name}' holds {found[0]}; {mend}", logging.WARNING)
         if wild:
             self.log(
-                f"{reader.table.file}: some cells lie far beyond the rest of their columns, and are "
-                f"clipped at {WILD_LIMIT:g} deviations: {'; '.join(wild):.1000}. List any that "
+                f"{reader.table.file}: some cells lie far beyond the rest of their columns, and "
+                f"are clipped at {WILD_LIMIT:g} deviations: {'; '.join(wild):.1000}. List any that "
                 "stands for a missing value under data.missing",
                 logging.WARNING,
             )
