@@ -60,7 +60,8 @@ class _RecordingPrivateGate(PrivateGate):
         return super().share(fact, value, kind)
 
     def noisy_sum(self, fact: Fact, values: np.ndarray, share: float) -> np.ndarray:
-        self._told.setdefault(fact, []).append("counts and sums, masked and with noise")
+        shown = ", which show the common classes' names" * (fact is Fact.CLASSES)
+        self._told.setdefault(fact, []).append(f"counts and sums, masked and with noise{shown}")
         return super().noisy_sum(fact, values, share)
 
     def frequent(self, fact: Fact, counts: Mapping[str, float], share: float) -> list[str]:
