@@ -1,0 +1,1 @@
+"""The built-in models on public tables, beside scikit-learn."""
