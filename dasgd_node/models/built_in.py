@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from dasgd_node.errors import InputError
+from dasgd_node.models.tabular import Tabular
 
 Shape = Sequence[int]
 
@@ -172,6 +173,7 @@ _FOR_ANY_DATA: dict[str, Callable[[Shape, int], nn.Module]] = {
     "linear": linear,
     "logistic": logistic,
     "mlp": mlp,
+    "tabular": lambda shape, outputs: Tabular(math.prod(shape), outputs),
 }
 _FOR_IMAGES: dict[str, Callable[[Shape, int], nn.Module]] = {
     "cnn": cnn,

@@ -12,7 +12,7 @@ GIVEN = "given"
 # Trained values in the paper's networks on their own data, so that `check` can state traffic
 # without importing torch.
 PAPER_MODEL_SIZES = {"mnist-cnn": 76_170, "cifar10-cnn": 391_946, "cifar100-cnn": 1_679_876}
-BUILT_IN_MODELS = ("linear", "logistic", "mlp", "cnn", "small-cnn", *PAPER_MODEL_SIZES)
+BUILT_IN_MODELS = ("linear", "logistic", "mlp", "tabular", "cnn", "small-cnn", *PAPER_MODEL_SIZES)
 # Listed for the same reason. A test compares them with the installed torchvision's.
 _FAMILIES = {
     "": "alexnet googlenet inception_v3 maxvit_t",
