@@ -12,17 +12,24 @@ from torch import Tensor, nn
 CLIP = 3.0
 # The waves have frequencies of 1, 2, 4, ... radians a standard deviation.
 OCTAVES = 6
-AMPLITUDE = 0.5
+# Of the slowest wave. Faster ones have less, so that smooth shapes are learnt first.
+AMPLITUDE = 0.25
 CHANNELS = 4
-DROPOUT = 0.3
-WIDTH = 64
-HEAD_GAIN = 0.3
+# Only the waves are dropped, so a straight line costs the model less than a curve.
+DROPOUT = 0.5
+WIDTH = 48
+# Each linear layer's input is multiplied by this. `auto`'s decay bounds a hidden matrix, so the
+# gain bounds how steep the network gets, and a small table's noise is not learnt.
+GAIN = 0.4
 # Inputs are embedded this many at a time, so that scoring a wide table takes little memory.
 BLOCK = 256
 
 
 class PeriodicEmbedding(nn.Module):
-    """Turns each input x into `CHANNELS` values, scale * (x + a learnt sum of waves in x)."""
+    """Turns each input x into `CHANNELS` values, scale * (x + a learnt sum of waves in x).
+
+    An input of zero gives zeros, so a category that a row lacks neither acts nor is trained.
+    """
 
     frequencies: Tensor
     amplitudes: Tensor
@@ -49,21 +56,34 @@ class PeriodicEmbedding(nn.Module):
 
 
 class Tabular(nn.Module):
-    """The embedding, two hidden layers and a linear head."""
+    """The embedding and two hidden layers, under a linear head that also sees the inputs.
+
+    Input i owns row i of the embedding's parameters, the `CHANNELS` columns of `first.weight`
+    from i * CHANNELS on, and column WIDTH + i of `head.weight`. Output j owns row j of the head.
+    """
 
     def __init__(self, inputs: int, outputs: int) -> None:
         super().__init__()
         self.embedding = PeriodicEmbedding(inputs)
-        self.first = nn.Linear(inputs * CHANNELS, WIDTH)
-        self.second = nn.Linear(WIDTH, WIDTH)
-        self.head = nn.Linear(WIDTH, outputs)
+        self.first = _hidden_layer(inputs * CHANNELS)
+        self.second = _hidden_layer(WIDTH)
+        self.head = nn.Linear(WIDTH + inputs, outputs)
         nn.init.zeros_(self.head.weight)
 
     def forward(self, rows: Tensor) -> Tensor:
-        embedded = self.embedding(_clip_smoothly(rows.flatten(1)))
-        hidden = self.second(self.first(embedded.flatten(1)).relu()).relu()
-        outputs: Tensor = self.head(HEAD_GAIN * hidden)
+        inputs = _clip_smoothly(rows.flatten(1))
+        hidden = self.first(GAIN * self.embedding(inputs).flatten(1)).relu()
+        hidden = self.second(GAIN * hidden).relu()
+        outputs: Tensor = self.head(GAIN * torch.cat([hidden, inputs], 1))
         return outputs
+
+
+def _hidden_layer(inputs: int) -> nn.Linear:
+    """Its start makes up for the gain, since a private run has too few steps to do so."""
+    layer = nn.Linear(inputs, WIDTH)
+    with torch.no_grad():
+        layer.weight.div_(GAIN)
+    return layer
 
 
 def _clip_smoothly(inputs: Tensor) -> Tensor:

@@ -14,4 +14,4 @@ data:
   # categorical: [postcode]   # numbers that stand for categories
   # test: data/test.csv       # by default each peer holds out some of its own rows
 
-model: mlp                    # or linear; both size themselves to the data
+model: tabular                # or linear, or mlp; all size themselves to the data
