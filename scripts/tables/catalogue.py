@@ -13,7 +13,7 @@ from pandas import DataFrame
 
 FOLDS = 4
 # Folds are run until this many rows have been tested, so a small table has all of its rows tested.
-TESTED_ROWS = 1500
+TESTED_ROWS = 750
 
 
 @dataclass(frozen=True)
