@@ -8,6 +8,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.instancenorm import _InstanceNorm
 
 from dasgd_node.errors import InputError
+from dasgd_node.models.tabular import Tabular
 
 MAX_GROUPS = 32
 # Fewer values than this keep little but their order once they are normalised.
@@ -17,7 +18,10 @@ GROUPS = "groups"
 
 
 def normalise_by_sample(model: nn.Module) -> None:
-    """Turn BatchNorm into GroupNorm where it is in training mode or always uses the batch."""
+    """Turn BatchNorm into GroupNorm where it is in training mode or always uses the batch.
+
+    `Tabular` gives up its gain, since a private run has too few steps to overfit.
+    """
     for name, layer in list(model.named_modules()):
         if isinstance(layer, _BatchNorm) and (layer.training or layer.running_mean is None):
             if not name or type(layer).forward not in (
@@ -34,6 +38,8 @@ def normalise_by_sample(model: nn.Module) -> None:
             frozen = layer.weight is not None and not layer.weight.requires_grad
             if not frozen:
                 _drop_statistics(layer)
+        elif isinstance(layer, Tabular):
+            layer.fold_gain()
 
 
 def match_saved_norms(model: nn.Module, saved: Mapping[str, Tensor]) -> None:

@@ -62,6 +62,8 @@ class Tabular(nn.Module):
     from i * CHANNELS on, and column WIDTH + i of `head.weight`. Output j owns row j of the head.
     """
 
+    gain: Tensor
+
     def __init__(self, inputs: int, outputs: int) -> None:
         super().__init__()
         self.embedding = PeriodicEmbedding(inputs)
@@ -69,17 +71,25 @@ class Tabular(nn.Module):
         self.second = _hidden_layer(WIDTH)
         self.head = nn.Linear(WIDTH + inputs, outputs)
         nn.init.zeros_(self.head.weight)
+        self.register_buffer("gain", torch.tensor(GAIN))
+
+    @torch.no_grad()
+    def fold_gain(self) -> None:
+        """Move the gain into the weights, which keeps the function and lets it change faster."""
+        for layer in (self.first, self.second, self.head):
+            layer.weight.mul_(self.gain)
+        self.gain.fill_(1)
 
     def forward(self, rows: Tensor) -> Tensor:
         inputs = _clip_smoothly(rows.flatten(1))
-        hidden = self.first(GAIN * self.embedding(inputs).flatten(1)).relu()
-        hidden = self.second(GAIN * hidden).relu()
-        outputs: Tensor = self.head(GAIN * torch.cat([hidden, inputs], 1))
+        hidden = self.first(self.gain * self.embedding(inputs).flatten(1)).relu()
+        hidden = self.second(self.gain * hidden).relu()
+        outputs: Tensor = self.head(self.gain * torch.cat([hidden, inputs], 1))
         return outputs
 
 
 def _hidden_layer(inputs: int) -> nn.Linear:
-    """Its start makes up for the gain, since a private run has too few steps to do so."""
+    """With the gain, it starts as a plain linear layer does."""
     layer = nn.Linear(inputs, WIDTH)
     with torch.no_grad():
         layer.weight.div_(GAIN)
