@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Annotated, Any
 
+import numpy as np
 from pydantic import Field
 from torch import Tensor
 
@@ -18,7 +19,7 @@ from dasgd_node.objective.guessing import LUCKY_ERRORS, Guess
 from dasgd_node.privacy.gate import Fact
 from dasgd_node.privacy.private_gate import PrivateGate
 from dasgd_node.scores.findings import Findings, scored_on
-from dasgd_node.scores.noisy import MOST_CLASS_LOSS, Histograms, Kind, NoisyScoring
+from dasgd_node.scores.noisy import MOST_CLASS_LOSS, SURVEY_SHARE, Histograms, Kind, NoisyScoring
 from dasgd_node.scores.scorecard import MOST_CURVES, Rows
 
 # A site's outputs for a row with one target, and the people in its test set.
@@ -48,8 +49,7 @@ class PrivateEvaluator(Evaluator):
         sizes = gate.share(Fact.SIZES, (rows.width, samples.test_people), Sizes)
         scoring, noisy = _scoring(spec, sizes), None
         if scoring:
-            vector = gate.noisy_scores(scoring.vector(*rows.of_scored(x, samples)))
-            noisy = None if vector is None else scoring.histograms(vector)
+            scoring, noisy = self._released(scoring, *rows.of_scored(x, samples))
         # Logarithms round differently from device to device, so one member's findings stand.
         work_out = partial(self._findings, spec, sizes, scoring, noisy)
         findings = gate.conclude(Fact.STATE, None, None, lambda *_: None, work_out, Findings)
@@ -60,6 +60,17 @@ class PrivateEvaluator(Evaluator):
         scores |= {"test_accuracy": accuracy.value} if accuracy else {}
         guess = _guess(spec, scoring, max(findings.card.samples, 1))
         return Evaluation(scores, {}, [], guess, findings, site)
+
+    def _released(
+        self, scoring: NoisyScoring, rows: dict[str, np.ndarray], weights: np.ndarray
+    ) -> tuple[NoisyScoring, Histograms | None]:
+        if (release := self._private_gate.noisy_scores()) is None:
+            return scoring, None
+        share = 1.0
+        if scoring.wants_survey:
+            scoring = scoring.surveyed(release(scoring.survey(rows, weights), SURVEY_SHARE))
+            share -= SURVEY_SHARE
+        return scoring, scoring.histograms(release(scoring.vector(rows, weights), share))
 
     def _findings(
         self,

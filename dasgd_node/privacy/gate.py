@@ -1,5 +1,6 @@
 """The one way by which a fact about a device's data reaches another device."""
 
+import zlib
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from enum import Enum
@@ -18,6 +19,8 @@ from dasgd_node.transport.group import Group
 
 Value = TypeVar("Value")
 Result = TypeVar("Result")
+# The most that compressed JSON may unfold to.
+MOST_TEXT_BYTES = 2**26
 
 
 class Fact(Enum):
@@ -114,7 +117,7 @@ class Gate:
 
 @dataclass
 class _Concluding:
-    """A reduction of JSON whose answer is of another kind than what goes up."""
+    """A reduction of compressed JSON whose answer is of another kind than what goes up."""
 
     root: str
     value: Any
@@ -143,11 +146,13 @@ def _adapter(kind: Any) -> TypeAdapter[Any]:
 
 
 def _written(kind: Any, value: Any) -> np.ndarray:
-    return np.frombuffer(_adapter(kind).dump_json(value), np.uint8)
+    return np.frombuffer(zlib.compress(_adapter(kind).dump_json(value), 1), np.uint8)
 
 
 def _read(kind: Any, data: np.ndarray) -> Any:
     try:
-        return _adapter(kind).validate_json(data.tobytes())
-    except ValidationError:
+        return _adapter(kind).validate_json(
+            zlib.decompressobj().decompress(data.data, MOST_TEXT_BYTES)
+        )
+    except (ValidationError, zlib.error):
         raise ValueError("sent scores that cannot be read") from None

@@ -2,7 +2,7 @@
 
 import hashlib
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from statistics import NormalDist
 
@@ -98,13 +98,25 @@ class PrivateGate(Gate):
         sigma, people = allocation.training.sigma, allocation.most_people
         self._release(Fact.GRADIENTS, pieces, sigma, people, context)
 
-    def noisy_scores(self, values: np.ndarray) -> np.ndarray | None:
-        """Like `noisy_sum`, after training. None if void tries have used up the scores' budget."""
-        sigma = self.budget.spend_on_scores()
-        if self.budget.split_again and self.budget.spending.held_out_scores:
-            # Its held-out people may have been trained on, so they have no budget for scores.
-            values = np.zeros_like(values)
-        return None if sigma is None else self._sum(Fact.SCORES, values, sigma)
+    def noisy_scores(self) -> Callable[[np.ndarray, float], np.ndarray] | None:
+        """After training: spend one try at the scores, or give None if void ones have used all.
+
+        The function is like `noisy_sum`, for shares of that try that add up to at most 1.
+        """
+        if (sigma := self.budget.spend_on_scores()) is None:
+            return None
+        shares: list[float] = []
+
+        def release(values: np.ndarray, share: float) -> np.ndarray:
+            shares.append(share)
+            if math.fsum(shares) > 1:
+                raise ValueError("the scores' releases pass their share of the budget")
+            if self.budget.split_again and self.budget.spending.held_out_scores:
+                # Its held-out people may have been trained on, so they have no budget for scores.
+                values = np.zeros_like(values)
+            return self._sum(Fact.SCORES, values, sigma / math.sqrt(share))
+
+        return release
 
     def _admit(self, fact: Fact) -> str:
         if fact not in PUBLIC:

@@ -7,7 +7,7 @@ the histogram (v, 1 - v). Its sum is the number of people, which may itself be a
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal
 
@@ -16,7 +16,7 @@ import numpy as np
 from dasgd_node.scores.classes import ClassCounts
 from dasgd_node.scores.estimates import Estimate, Estimates, Z, defined, proportion
 from dasgd_node.scores.histogram import Histogram
-from dasgd_node.scores.ranking import CALIBRATION_BINS, Ranking
+from dasgd_node.scores.ranking import CALIBRATION_BINS, Ranking, probabilities_of
 from dasgd_node.scores.scorecard import MOST_CURVES, Curves, Part, Scorecard
 
 # "two": two classes. "several": up to MOST_CURVES. "quantity": one target. The last two give
@@ -44,6 +44,10 @@ MOST_CLASS_LOSS, MOST_SQUARED_ERROR = 6.0, 4.0
 FURTHEST_TARGET = 3.0
 # The bins on each side of a probability of one half. They widen towards log-odds of sinh(3) = 10.
 HALF_BINS, REACH = (3, 32), 3.0
+# With this many people for each deviation of the noise, a small share of the budget first finds
+# where the log-odds lie, and the bins are put there.
+SURVEY_SIGNAL, SURVEY_SHARE = 300, 0.05
+SURVEY_EDGES = np.sinh(np.linspace(-6, 6, 97))
 # Noise is added again this many times, to see how far it moves each score.
 TRIALS = 40
 
@@ -61,6 +65,8 @@ class NoisyScoring:
     # Of a regression's target, as they were released before training.
     mean: float = 0
     deviation: float = 1
+    # From a survey: how much of the bins' attention each of its cells gets.
+    spread: tuple[float, ...] | None = None
 
     @property
     def most_loss(self) -> float:
@@ -72,6 +78,27 @@ class NoisyScoring:
     def noise(self, name: str) -> float:
         """The deviation of each of a histogram's counts."""
         return self.sigma / math.sqrt(SHARES[self.kind][name])
+
+    @property
+    def wants_survey(self) -> bool:
+        return self.kind == "two" and self.people >= SURVEY_SIGNAL * self.sigma
+
+    def survey(self, rows: Mapping[str, np.ndarray], weights: np.ndarray) -> np.ndarray:
+        """One site's histogram of class and log-odds, for a release with SURVEY_SHARE."""
+        cells = len(SURVEY_EDGES) - 1
+        places = SURVEY_EDGES[1:-1].searchsorted(rows["log_odds"]) + cells * (rows["truth"] > 0.5)
+        return np.bincount(places, weights, 2 * cells).astype(float)
+
+    def surveyed(self, noisy: np.ndarray) -> "NoisyScoring":
+        """With bins that hold like shares of each class, and the noise of the remaining share."""
+        counts = (noisy * (noisy > 3 * self.sigma / math.sqrt(SURVEY_SHARE))).reshape(2, -1)
+        # Some bins stay where they were, for a class too rare to stand out from the noise.
+        usual = np.where(
+            np.abs(SURVEY_EDGES[1:] + SURVEY_EDGES[:-1]) < 2 * np.sinh(REACH), 4e-3, 1e-6
+        )
+        spread = usual + sum(part / max(math.fsum(part), 1) for part in counts)
+        sigma = self.sigma / math.sqrt(1 - SURVEY_SHARE)
+        return replace(self, sigma=sigma, spread=tuple(spread.tolist()))
 
     def vector(self, rows: Mapping[str, np.ndarray], weights: np.ndarray) -> np.ndarray:
         """One site's counts. Each person's `weights` must add up to at most 1."""
@@ -134,16 +161,24 @@ class NoisyScoring:
         return card.model_copy(update=changes | {"notes": notes})
 
     @cached_property
-    def _bins(self) -> int:
-        """More bins rank more finely, and each brings its own noise."""
+    def _edges(self) -> np.ndarray:
+        """In log-odds, with one at zero. More bins rank more finely, and each brings its noise."""
         least, most = HALF_BINS
-        return 2 * min(max(int(math.sqrt(self.people / self.sigma)), least), most)
+        half = min(max(int(math.sqrt(self.people / self.sigma)), least), most)
+        if self.spread is None:
+            return np.sinh(np.arange(-half, half + 1) * REACH / half)
+        below = np.append(0, np.cumsum(self.spread)) / sum(self.spread)
+        edges = np.interp(np.linspace(0.001, 0.999, 2 * half), below, SURVEY_EDGES)
+        # Their number must not hang on how a device rounds.
+        return np.sort(np.append(np.where(edges == 0, 1e-9, edges), 0))
+
+    @property
+    def _middles(self) -> np.ndarray:
+        return (self._edges[1:] + self._edges[:-1]) / 2
 
     @cached_property
-    def _edges(self) -> np.ndarray:
-        """In log-odds."""
-        upper = np.sinh(np.linspace(0, REACH, self._bins // 2 + 1))
-        return np.concatenate([-upper[:0:-1], upper])
+    def _bins(self) -> int:
+        return len(self._edges) - 1
 
     @cached_property
     def _sizes(self) -> dict[str, int]:
@@ -158,7 +193,11 @@ class NoisyScoring:
         counts = {name: part.clip(0) for name, part in noisy.items()}
         groups: np.ndarray
         if self.kind == "two":
-            coarse, fine, groups = "confusion", "ranking", np.arange(4).repeat(self._bins // 2)
+            coarse, fine, groups = (
+                "confusion",
+                "ranking",
+                np.append(above := self._middles > 0, 2 + above),
+            )
         elif self.kind == "several":
             coarse, fine = "accuracy", "confusion"
             groups = 1 - np.eye(self.classes, dtype=np.intp).ravel()
@@ -187,16 +226,14 @@ class NoisyScoring:
         return Scorecard(task="quantities", samples=round(people), scores=scores)
 
     def _rankings(self, counts: np.ndarray, lean: int) -> list[Ranking]:
-        middles, reach = (self._edges[1:] + self._edges[:-1]) / 2, 0.49 * np.diff(self._edges)
-        negatives, positives = counts.reshape(2, -1)
-        low, high = (1 / (1 + np.exp(-middles + side * lean * reach)) for side in (1, -1))
-        first = Histogram(values=1 - low[::-1], counts=negatives[::-1])
-        second = Histogram(values=1 - high[::-1], counts=positives[::-1])
+        shift = 0.49 * lean * np.diff(self._edges)
+        pairs = zip(
+            (self._middles - shift, self._middles + shift), counts.reshape(2, -1), strict=True
+        )
+        first, second = (Histogram(values=values, counts=part) for values, part in pairs)
         return [
-            Ranking.of_bins(first, second),
-            Ranking.of_bins(
-                Histogram(values=high, counts=positives), Histogram(values=low, counts=negatives)
-            ),
+            Ranking.of_bins(_mirrored(first), _mirrored(second)),
+            Ranking.of_bins(second, first),
         ]
 
     def _regression(self, means: Estimates) -> Estimates:
@@ -217,14 +254,18 @@ class NoisyScoring:
         return found
 
     def _widened_curves(self, curves: Curves) -> Curves:
-        middles = 1 / (1 + np.exp(-(self._edges[1:] + self._edges[:-1]) / 2))
-        tenths, bins = np.ceil(middles * CALIBRATION_BINS), []
+        tenths, bins = np.ceil(probabilities_of(self._middles) * CALIBRATION_BINS), []
         for each in curves.calibration:
             cells = max((tenths == math.ceil(each.predicted * CALIBRATION_BINS)).sum(), 1)
             reach = Z * self.noise("ranking") * math.sqrt(cells) / each.samples
             observed = _joined(each.observed, reach, reach, 0, 1)
             bins.append(each.model_copy(update={"observed": observed}))
         return curves.model_copy(update={"calibration": bins})
+
+
+def _mirrored(histogram: Histogram) -> Histogram:
+    """Of the other class's log-odds."""
+    return Histogram(values=-histogram.values[::-1], counts=histogram.counts[::-1])
 
 
 def _with_sum(cells: np.ndarray, total: float) -> np.ndarray:

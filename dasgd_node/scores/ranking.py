@@ -49,9 +49,9 @@ class Ranking(Message):
 
     @classmethod
     def of_bins(cls, positives: Histogram, negatives: Histogram) -> "Ranking":
-        """Where nothing is known of the rows but their bins."""
+        """Where nothing is known of the rows but their bins, whose values are log-odds."""
         outcomes = np.repeat([True, False], [len(positives.values), len(negatives.values)])
-        values = np.append(positives.values, negatives.values)
+        values = probabilities_of(np.append(positives.values, negatives.values))
         sums = _calibration_sums(outcomes, values, np.append(positives.counts, negatives.counts))
         return cls(positives=positives, negatives=negatives, calibration=sums)
 
@@ -103,6 +103,10 @@ class Ranking(Message):
         values = np.union1d(self.positives.values, self.negatives.values)
         hits, alarms = self.positives.at(values)[::-1], self.negatives.at(values)[::-1]
         return hits[hits + alarms > 0], alarms[hits + alarms > 0]
+
+
+def probabilities_of(log_odds: np.ndarray) -> np.ndarray:
+    return (1 + np.tanh(log_odds / 2)) / 2
 
 
 def _calibration_sums(

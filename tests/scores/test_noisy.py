@@ -5,7 +5,7 @@ import pytest
 from scipy.special import expit
 from sklearn import metrics
 
-from dasgd_node.scores.noisy import SHARES, NoisyScoring
+from dasgd_node.scores.noisy import SHARES, SURVEY_SHARE, NoisyScoring
 
 
 @pytest.mark.parametrize("kind", SHARES)
@@ -17,7 +17,8 @@ def test_no_person_moves_the_vector_by_more_than_one(kind):
     for rows in (1, 1, 1, 2, 7) * 20:
         names = ("loss", "accuracy", "truth", "answer", "log_odds")
         values = {n: random.normal(size=rows) * random.choice([0, 1, 1e30]) for n in names}
-        assert np.linalg.norm(scoring.vector(values, np.full(rows, 1 / rows))) <= 1 + 1e-12
+        for counted in (scoring.vector, scoring.survey):
+            assert np.linalg.norm(counted(values, np.full(rows, 1 / rows))) <= 1 + 1e-12
 
 
 def classified(random, people, share):
@@ -56,6 +57,17 @@ def test_intervals_allow_for_the_noise(kind, draw, people, share):
         held += [found[name].low <= value <= found[name].high for name, value in exact.items()]
     assert np.mean(held) >= 0.9
     assert all(found[name].high - found[name].low < 0.6 for name in exact)
+
+
+def test_the_bins_follow_a_model_that_is_very_sure():
+    random, weights = np.random.default_rng(3), np.ones(50_000)
+    rows, exact = classified(random, 50_000, 0.02)
+    rows |= {"log_odds": 3 * rows["log_odds"] - 60, "answer": 0 * weights}
+    scoring = NoisyScoring("two", 6, 50_000, 2)
+    scoring = scoring.surveyed(random.normal(scoring.survey(rows, weights), 6 / SURVEY_SHARE**0.5))
+    noisy = scoring.histograms(random.normal(scoring.vector(rows, weights), scoring.sigma))
+    found = scoring.scorecard(noisy, None).scores["auroc"]
+    assert found.low < exact["auroc"] < found.high < found.low + 0.1
 
 
 @pytest.mark.parametrize("kind", SHARES)
