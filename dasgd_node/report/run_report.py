@@ -77,7 +77,7 @@ def run_report(run: Run) -> Page:
             *_privacy(run),
             *_caveats(run),
         ],
-        [*(score_tables(findings, run.score_files) if findings else ()), _node_table(run)],
+        [*(score_tables(run, findings) if findings else ()), _node_table(run)],
         [chart for chart in charts if chart],
         [table for table in (_event_table(happened), _settings_table(run)) if table.rows],
         totals,

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from dasgd_node.report.closing import comparisons, site_score
 from dasgd_node.report.page import Table
+from dasgd_node.report.runs import Run
 from dasgd_node.scores.coefficients import Coefficients
 from dasgd_node.scores.estimates import Estimate
 from dasgd_node.scores.findings import Findings, ScoresFile, Site
@@ -16,18 +17,18 @@ _BY_PART = ("recall", "precision", "auroc", "average_precision", "brier", "calib
 _PARTS = {"classes": "Class", "labels": "Label", "quantities": "Target"}
 
 
-def score_tables(findings: Findings, files: Sequence[ScoresFile]) -> list[Table]:
+def score_tables(run: Run, findings: Findings) -> list[Table]:
     tables = [
-        _sites(findings, files),
+        _sites(run, findings),
         findings.card and _parts(findings.card),
-        _alone(files),
+        _alone(run.score_files),
         findings.coefficients and _coefficients(findings.coefficients),
     ]
     return [table for table in tables if table and table.rows]
 
 
-def _sites(findings: Findings, files: Sequence[ScoresFile]) -> Table:
-    sites = findings.sites or {file.id: file.own for file in files if file.own}
+def _sites(run: Run, findings: Findings) -> Table:
+    sites = findings.sites or {file.id: file.own for file in run.score_files if file.own}
     sites, card = {peer: site for peer, site in sites.items() if site.samples}, findings.card
     cards = [each for each in (card, *(site.card for site in sites.values())) if each]
     keys = [key for each in cards for key in leading(each) if key != "balanced_accuracy"]
@@ -39,9 +40,13 @@ def _sites(findings: Findings, files: Sequence[ScoresFile]) -> Table:
         return [name, rows, f"{site.samples:,}", *(site_score(site, key) for key in keys)]
 
     rows = [row(p, site, "held out" if site.held_out else "test set") for p, site in sites.items()]
-    if card:
-        network = Site(samples=card.samples, held_out=False, card=card)
-        rows.insert(0, row("Network" + ", with noise" * card.noisy, network, findings.scored_on))
+    if findings.samples:
+        means = {k: mean for k in keys if (mean := run.furthest.last(f"test_{k}")) is not None}
+        network = Site.model_construct(
+            samples=findings.samples, held_out=False, means=means, card=card
+        )
+        name = "Network" + ", with noise" * (not findings.sites)
+        rows.insert(0, row(name, network, findings.scored_on))
     caption = f"{_INTERVALS} A dash is a score that these rows do not define."
     caption += " A site's own scores are exact." * (not findings.sites)
     headings = ["Site", "Scored on", "Rows", *map(_heading, keys)]

@@ -31,8 +31,8 @@ SHARES: dict[Kind, dict[str, float]] = {
 }
 _NOTES: dict[Kind, str] = {
     "two": "Probabilities were counted in {bins} bins, which the intervals also allow for.",
-    "several": "Under privacy, AUROC and the curves need two classes: with more, the noise would "
-    "drown them. Each site's scores.json has its own.",
+    "several": "Under privacy, AUROC needs two classes, as noise would drown more. If there are "
+    "only two, list them under data.classes.",
     "quantity": "Under privacy an error counts up to 2 of the target's deviations.",
     "accuracy": "Under privacy, scores by class need one label a row and at most "
     f"{MOST_CURVES} classes: otherwise the noise would drown them.",
