@@ -211,6 +211,7 @@ def _terms(
             contrasts[0] += base
             for level, value, weight in others:
                 add(f"{column.name}: {level} vs {reference}", value, weight - base)
+    require_shape(present, start)
     units = np.diag(scales)
     units[0] -= shifts
     return names, np.array(design), np.array(contrasts), units

@@ -14,6 +14,8 @@ ScoredOn = Literal["test set", "held out", "both"]
 Standing = Literal["better than chance", "unclear", "worse than chance"]
 # Among many classes, few rows cannot show an accuracy to be under chance. Then this bound will do.
 PLAINLY_WRONG = 0.4
+# An AUROC up to this is what shuffled class names give.
+ROUGHLY_CHANCE = 0.55
 
 
 class Site(Message):
@@ -92,4 +94,7 @@ def _standing(card: Scorecard) -> Standing:
     if accuracy.low > 1 / classes:
         return "better than chance"
     wrong = accuracy.value < 1 / classes and accuracy.high < max(1 / classes, PLAINLY_WRONG)
-    return "worse than chance" if wrong else "unclear"
+    # A site that has little but a rare class may get few rows right from a sound model.
+    varied = sum(part.samples > 0 for part in card.parts) > 1
+    ranked = "auroc" in scores and scores["auroc"].value > ROUGHLY_CHANCE
+    return "worse than chance" if wrong and varied and not ranked else "unclear"

@@ -2,6 +2,7 @@
 
 import csv
 import json
+import shutil
 
 import numpy as np
 import pandas as pd
@@ -123,6 +124,16 @@ def test_a_site_whose_labels_are_inverted_is_named(tmp_path, capsys):
     assert result["suspect_sites"] == summary(tmp_path / "n1")["suspect_sites"] == ["n2"]
     text = last_lines(result, tmp_path, capsys)
     assert "worse than chance on the data of n2." in text and "On 60 held-out rows" in text
+
+
+def test_a_late_peer_gets_the_scores_with_the_model(tmp_path):
+    sites = [(patients(site, 100), patients(9 + site, 50)) for site in range(3)]
+    trained(tmp_path, sites, training={"iterations": 5})
+    before = scores(tmp_path / "n2")
+    shutil.rmtree(tmp_path / "n2")
+    trained(tmp_path, sites, training={"iterations": 5})
+    assert scores(tmp_path / "n2") == before
+    assert summary(tmp_path / "n2")["test_auroc"] == before.network.card.scores["auroc"].value
 
 
 def test_a_site_with_few_rows_sees_that_joining_was_worth_it(tmp_path, capsys):
