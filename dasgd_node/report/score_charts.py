@@ -79,11 +79,11 @@ def _confusion(card: Scorecard) -> Axes:
     axes.set_yticks(range(count), names, fontsize=size)
     axes.set(xlabel="Answer", ylabel="True class", ylim=(count - 0.5, -0.5))
     axes.grid(False)
-    size = min(12, 380 / count / len(f"{counts.max():,}"))
+    points = min(12, 380 / count / len(f"{counts.max():,}"))
     for (row, column), rows in np.ndenumerate(counts):
         if count <= MOST_NUMBERED and (rows or count <= 4):
             colour = "white" if shares[row, column] > 0.55 else INK
-            axes.text(column, row, f"{rows:,}", ha="center", va="center", color=colour, size=size)
+            axes.text(column, row, f"{rows:,}", ha="center", va="center", color=colour, size=points)
     return axes
 
 
