@@ -6,6 +6,8 @@ from hypothesis import settings
 # Tests run side by side, and their models are too small to gain from threads.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+# A mirror may ask for a longer timeout than the Hub's HTTP client can wait for.
+os.environ["HF_HUB_ETAG_TIMEOUT"] = "600"
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40)
 settings.load_profile("seeded")
 pytest.register_assert_rewrite("tests.harness")

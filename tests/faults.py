@@ -146,7 +146,9 @@ class Network(Switchboard):
         def after_pass(model, inputs, output):
             mesh.now += len(output) * self.seconds_a_sample[mesh.me]
             node = self.nodes[mesh.me]
-            if mesh.me in self._spoilt and output.requires_grad and node._phase == "training":
+            # Before the first scores there is no good point, and the run would rightly end.
+            begun = node._phase == "training" and node.replica.state.recovery.first_losses
+            if mesh.me in self._spoilt and output.requires_grad and begun:
                 self._spoilt.remove(mesh.me)
                 return output * float("nan")
 

@@ -23,7 +23,6 @@ from dasgd_node.data.quantities import as_numbers
 from dasgd_node.data.typed_tables import parse_json_lines, parse_parquet, sheet_as_csv
 from dasgd_node.errors import InputError, blaming
 
-__all__ = ["column_key", "parse_rows", "parse_table", "read_bytes"]
 
 # What Excel saves in: Unicode, the languages' code pages on Windows, and the Mac's own.
 ENCODINGS = (
@@ -121,9 +120,6 @@ def parse_table(
     if problems is None:
         noted.refuse()
     return table
-
-
-parse_rows = parse_table
 
 
 def _as_utf8(content: bytes, file: str, encoding: str | None) -> tuple[bytes, str, str | None]:

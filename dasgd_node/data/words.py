@@ -20,7 +20,7 @@ _FAMILIES = (
     (("male", "female"), ("m", "f"), ("man", "woman")),
     (("positive", "negative"), ("pos", "neg")),
 )
-_PAIRED = {word for family in _FAMILIES for pair in family for word in pair}
+PAIRED = {word for family in _FAMILIES for pair in family for word in pair}
 
 
 def word_key(word: str, match_case: bool | None) -> str:
@@ -128,7 +128,7 @@ class Categorical:
         places = {word_key(word, match_case): place for place, word in enumerate(known)}
 
         def place_of(word: str) -> int:
-            if (key := word_key(word, match_case)) in places or key not in _PAIRED:
+            if (key := word_key(word, match_case)) in places or key not in PAIRED:
                 return places.get(key, -1)
             meaning = meanings([*known, word], match_case)
             return next((p for p, other in enumerate(known) if meaning[other] == meaning[word]), -1)

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from dasgd_node.data.array_encoding import ArrayEncoding
 from dasgd_node.data.columns import MISSING
 from dasgd_node.data.table_encoding import BUCKETS, Feature, TableEncoding
-from dasgd_node.data.words import _PAIRED, Categorical
+from dasgd_node.data.words import PAIRED, Categorical
 
 # Beyond so many deviations from zero, single precision would blur a feature's values.
 FAR_FROM_ZERO = 100
@@ -147,7 +147,7 @@ class TableInputs(nn.Module):
             unit = "days since 1970" if feature.kind == "date" else "a number"
             return Port(feature.name, np.float64, f"{unit}, or NaN")
         missing, known = self._encoding.missing, feature.categories
-        words = Categorical.of(pa.array(_spellings([*known, *sorted(_PAIRED)])))
+        words = Categorical.of(pa.array(_spellings([*known, *sorted(PAIRED)])))
         places = words.places_in(known, self._encoding.match_case).tolist()
         codes = {word: at for word, at in zip(words.spellings, places, strict=True) if at >= 0}
         codes |= dict.fromkeys(_spellings(["", *(MISSING if missing is None else missing)]), GAP)

@@ -164,6 +164,7 @@ class Task:
             or (spec.real_targets and spec.scored_as not in ("bce", "cross_entropy")),
             classes=classes,
             inputs=spec.preprocessing.get("inputs"),
+            target=spec.preprocessing.get("target"),
         )
         files = {f"{CODE}/{name}": source for name, source in self._code.items()}
         if own := self._source.own_class_names(classes or []):

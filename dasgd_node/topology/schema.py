@@ -204,10 +204,10 @@ class Topology(Section):
             loss = self.training.loss
             if loss == "bce" or (loss in ("cross_entropy", "mse") and not data.target):
                 raise ValueError(f"training.loss: {loss} does not suit this text model; drop it")
-            if data.categorical or data.ignore:
+            if data.categorical or data.ignore or data.columns:
                 raise ValueError(
                     f"data: {self.model.name} reads only the column under `text`; "
-                    "drop `categorical` and `ignore`"
+                    "drop `categorical`, `columns` and `ignore`"
                 )
         return self
 
