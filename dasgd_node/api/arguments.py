@@ -24,13 +24,15 @@ from dasgd_node.topology.settings import Network, Training
 Section = Mapping[str, Any]
 ModelLike = nn.Module | str | Section
 TopologyLike = str | os.PathLike[str] | Section
-# A call's keywords: the topology's sections, the keys of `_SPREAD`, and `target`.
+# A call's keywords: the topology's sections, the keys of `_SPREAD`, and `_DATA_KEYS`.
 Settings = Mapping[str, Any]
 
 # The sections whose keys are keywords of their own, as in `epochs=3`.
 _SPREAD: dict[str, type[BaseModel]] = {"training": Training, "network": Network}
 # These may be functions, which reach a peer beside the topology and not in it.
 _FUNCTIONS = ("loss", "metric", "step")
+# The keys of `data` that say what is learnt from a file or a DataFrame.
+_DATA_KEYS = ("target", "event", "time", "task")
 
 
 def is_section(data: Any) -> bool:
@@ -79,6 +81,8 @@ def build_topology(
         document["data"] = _data_section(common, settings)
     elif any(data is not None for data in own.values()):
         document.setdefault("data", GIVEN)
+    elif keys := _data_keys(settings):
+        _update(document, "data", keys)
     for place, peer in enumerate(document["peers"]):
         if is_section(data := own.get(place, own.get(str(peer.get("id"))))):
             peer["data"] = _data_section(data, settings)
@@ -123,11 +127,11 @@ def _document(base: TopologyLike | None) -> tuple[dict[str, Any], Path]:
 def _apply(document: dict[str, Any], settings: Settings) -> None:
     """Whole sections go first, so that single keys override them in any order."""
     homes = {key: name for name, section in _SPREAD.items() for key in section.model_fields}
-    known = [*Topology.model_fields, *homes, "target"]
+    known = [*Topology.model_fields, *homes, *_DATA_KEYS]
     for key, value in sorted(settings.items(), key=lambda pair: pair[0] in homes):
         if key not in known:
             raise InputError(f"unknown setting '{key}'; {suggestion(key, known)}")
-        if value is None or key == "target" or (key in _FUNCTIONS and _is_code(value)):
+        if value is None or key in _DATA_KEYS or (key in _FUNCTIONS and _is_code(value)):
             continue
         if key in homes:
             _update(document, homes[key], {key: value})
@@ -165,7 +169,11 @@ def _data_section(entry: Any, settings: Settings) -> dict[str, Any]:
             "image-folder" if path.is_dir() else "npz" if path.suffix.lower() == ".npz" else "csv"
         )
         entry = {"name": kind, "path": path}
-    return {**_plain(entry), **({"target": settings["target"]} if "target" in settings else {})}
+    return {**_plain(entry), **_data_keys(settings)}
+
+
+def _data_keys(settings: Settings) -> dict[str, Any]:
+    return {key: _plain(settings[key]) for key in _DATA_KEYS if settings.get(key) is not None}
 
 
 def _plain(value: Any) -> Any:

@@ -50,6 +50,9 @@ def predict(
 ) -> list[Any]:
     """One prediction a sample, in the order of `inputs`: a class label or a number.
 
+    The number is a risk for survival, and a score for anomaly detection. A run on several target
+    columns gives a dict by their names.
+
     `inputs` is a CSV, image or NumPy file, a folder or list of images, a list of dicts, a
     DataFrame or an array. It is preprocessed as the run's own data was. A text model also takes
     a JSON Lines file or a list of texts, and a language model answers with what follows each.
@@ -58,7 +61,7 @@ def predict(
     that `dasgd predict` writes. `threshold` is the probability from which the second of two
     classes is predicted, or `{class: probability}`.
     """
-    from dasgd_node.models.predicted_columns import PREDICTION, predicted_columns
+    from dasgd_node.models.predicted_columns import bare_predictions, predicted_columns
 
     keep = [keep] if isinstance(keep, str) else list(keep)
     with isolated_from_caller():
@@ -66,7 +69,7 @@ def predict(
         samples = predictor.read(inputs, decimal, keep)
         columns = predicted_columns(predictor, samples, probabilities, threshold, keep)
     if not (probabilities or keep):
-        return columns[PREDICTION]
+        return bare_predictions(columns, predictor.card)
     return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
 
 

@@ -235,9 +235,16 @@ class BatchSampler:
         return self._shuffled[1]
 
 
-def held_out_rows(people: People, seed: int) -> np.ndarray:
-    """A mask of all the rows of a tenth of the people, or of fewer where that is many rows."""
+def held_out_rows(people: People, seed: int, times: np.ndarray | None = None) -> np.ndarray:
+    """A mask of all the rows of a tenth of the people, or of fewer where that is many rows.
+
+    With the rows' `times`, they are those whose last rows are the latest.
+    """
     order = np.random.RandomState(derive(seed, "held out")).permutation(len(people))
+    if times is not None:
+        last = np.full(len(people), -np.inf)
+        np.maximum.at(last, people.of_row, times)
+        order = order[np.argsort(-last[order], kind="stable")]
     fitting = int(np.searchsorted(np.cumsum(people.sizes[order]), MAX_HELD_OUT, "right"))
     count = min(round(HELD_OUT_SHARE * len(people)), max(fitting, FEWEST_HELD_OUT))
     return np.isin(people.of_row, order[:count])
@@ -276,6 +283,7 @@ class Samples:
             self._tested = self._tested[~data.test_unknown]
         # Without gradients, several batches fit in the memory that one took.
         self.batches_scored_at_once = 8
+        self.full_batch_chunk = FULL_BATCH_CHUNK
         self.resize(batch_size or len(data.train))
 
     def resize(self, batch_size: int) -> None:
@@ -291,7 +299,7 @@ class Samples:
     def training(self, iteration: int) -> list[Batch]:
         """The iteration's batch, in chunks if it is all the data."""
         if self._batch_size is None:
-            return list(in_chunks(self._data.train, self._kept, FULL_BATCH_CHUNK))
+            return list(in_chunks(self._data.train, self._kept, self.full_batch_chunk))
         return [self._schedule[iteration]]
 
     def trial(self, size: int | None = None) -> Batch:

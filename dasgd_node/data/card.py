@@ -18,13 +18,18 @@ CODE = "code"
 PRETRAINED = "pretrained"
 # Format 2 adds hashed categories, clipped inputs, and pictures' depth and a choice of filter,
 # which a reader of format 1 would pass over.
-# Format 3 adds Hugging Face and timm models.
+# Format 3 adds Hugging Face and timm models, survival, anomaly scores and targets by name.
 FORMATS = (1, 2, 3)
+# The losses of survival and of anomaly detection, which the task fixes.
+COX, RECONSTRUCTION = "cox", "reconstruction"
 
 
-def format_for(inputs: dict[str, Any] | None, name: str | None = None) -> int:
-    """The oldest format that holds this encoding and a model of this name."""
-    if is_hub_name(name):
+def format_for(inputs: dict[str, Any] | None, name: str | None = None, plain: bool = True) -> int:
+    """The oldest format that holds this encoding and a model of this name.
+
+    A `plain` model predicts one column or array.
+    """
+    if is_hub_name(name) or not plain:
         return 3
     parts = [inputs, *inputs.get("columns", [])] if inputs else []
     added = any(part.get(key) for part in parts for key in ("limit", "spare", "bits"))
@@ -45,6 +50,10 @@ class Card(BaseModel):
     inputs: dict[str, Any] | None
     # The column or array that was predicted. Older files do not say.
     target: str | None = None
+    # In its place, several columns in the order of the outputs.
+    targets: list[str] | None = None
+    # For survival, the column that says whether the time under `target` ended in the event.
+    event: str | None = None
 
     @property
     def generates(self) -> bool:

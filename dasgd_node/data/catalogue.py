@@ -35,9 +35,9 @@ def read_source(topology: Topology, peer_id: str, frames: tuple[Any, Any] | None
 
         return TextSource(topology, peer_id, frames)
     if spec.name == "csv":
-        from dasgd_node.data.tables import CsvSource
+        from dasgd_node.data.table_tasks import table_source
 
-        return CsvSource(topology, peer_id, frames)
+        return table_source(topology, peer_id, frames)
     if spec.name == "image-folder":
         from dasgd_node.data.image_folders import ImageFolderSource
 

@@ -66,6 +66,8 @@ class FileSource(Source, Generic[Content, Encoding]):
     encoding_type: type[Encoding]
     train: Content
     test: Content | None
+    # Of the training samples, where the latest are to be held out.
+    times: np.ndarray | None = None
 
     def __init__(self, topology: Topology, peer_id: str) -> None:
         self.topology, self.peer_id = topology, peer_id
@@ -76,8 +78,13 @@ class FileSource(Source, Generic[Content, Encoding]):
 
     @property
     def target_name(self) -> str | None:
-        """The column or array that is predicted."""
-        return self.spec.target
+        """The column or array that is predicted, or the names of several."""
+        return ", ".join(self.spec.targets) or None
+
+    @property
+    def recorded_keys(self) -> dict[str, str | None]:
+        """The keys that name a column, and may not change from peer to peer or on a resume."""
+        return {"target": self.target_name, "event": self.spec.event, "time": self.spec.time}
 
     def compare(self, gate: Gate, classes: list[str] | None) -> dict[str, Any]:
         """Refuse sites whose values plainly differ, and return what the run keeps of that."""
@@ -123,7 +130,7 @@ class FileSource(Source, Generic[Content, Encoding]):
 
     def shared_settings(self) -> dict[str, str]:
         keys = {key: str(getattr(self.spec, key)) for key in _SAME_EVERYWHERE}
-        return keys | {"target": column_key(self.target_name or "unset")}
+        return keys | {key: column_key(name or "unset") for key, name in self.recorded_keys.items()}
 
     def agree(self, gate: Gate, emulated: bool = False) -> dict[str, Any]:
         counter, private, digests = None, as_private(gate), {}
@@ -143,12 +150,12 @@ class FileSource(Source, Generic[Content, Encoding]):
             inputs = self.agree_on_inputs(gate, counter)
         else:
             inputs, classes = self.agree_on_inputs(gate, None), self.agree_on_classes(gate, None)
-        target, *_ = gate.share(Fact.SETTINGS, self.target_name, str | None).values()
+        named, *_ = gate.share(Fact.SETTINGS, self.recorded_keys, dict[str, str | None]).values()
         compared = self.compare(gate, classes)
         inputs, classes = self._inherited(gate, inputs, classes)
         self.log(f"the task is {self.describe_task(classes)}")
         return compared | {
-            "target": target,
+            **named,
             "digests": {peer: list(both) for peer, both in digests.items()},
             "inputs": inputs.model_dump(mode="json"),
             "classes": classes,
@@ -175,6 +182,8 @@ class FileSource(Source, Generic[Content, Encoding]):
             outputs=len(classes) if classes else None,
             identities=self.train.identities[rows],
             unknown=unknown[rows],
+            targets=targets[rows],
+            times=None if self.times is None else self.times[rows],
         )
         if not self.test:
             return data
@@ -199,12 +208,15 @@ class FileSource(Source, Generic[Content, Encoding]):
 
     def _recognise(self, preprocessing: dict[str, Any]) -> None:
         """Hold this start's target and files against those that the run began with."""
-        then, now = preprocessing.get("target", self.target_name), self.target_name
-        if column_key(then or "") != column_key(now or ""):
-            raise InputError(
-                f"data.target is '{now}', but the run began with '{then}'; "
-                "change it back, or start a new run with another --out"
-            )
+        for key, now in self.recorded_keys.items():
+            # The oldest runs did not record their target.
+            then = preprocessing.get(key, now if key == "target" else None)
+            if column_key(then or "") != column_key(now or ""):
+                now, then = (f"'{name}'" if name else "none" for name in (now, then))
+                raise InputError(
+                    f"data.{key} is {now}, but the run began with {then}; "
+                    "change it back, or start a new run with another --out"
+                )
         digests = preprocessing.get("digests", {}).get(self.peer_id, ())
         files = (self.train, self.spec.path), (self.test, self.spec.test)
         for digest, (content, path) in zip(digests, files, strict=False):

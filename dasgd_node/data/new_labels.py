@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from dasgd_node.data.card import Card
+from dasgd_node.data import outcomes
+from dasgd_node.data.card import RECONSTRUCTION, Card
 from dasgd_node.data.cells import Cells, column_key
 from dasgd_node.data.image_folders import class_folders, is_image, train_and_test
 from dasgd_node.data.new_inputs import NewInputs, as_array, is_array_file, part_of
@@ -56,6 +57,30 @@ def parted(given: Any, card: Card, name: str | None) -> tuple[Any, np.ndarray | 
             f"save them in one .npz file with the samples, and name another array with {_NAME_IT}"
         )
     return given, labels
+
+
+def truth_in_outcomes(inputs: NewInputs, card: Card, name: str | None) -> Truth | None:
+    """A row of numbers for each sample, or None where the run predicted one column."""
+    columns: list[tuple[str, outcomes.Reading]]
+    if card.event:
+        columns = [(name or str(card.target), outcomes.durations), (card.event, outcomes.events)]
+    elif card.targets:
+        if name:
+            raise InputError(f"this model has several targets, found by name; drop {_NAME_IT}")
+        read = outcomes.quantities if card.regression else outcomes.labels
+        columns = [(target, read) for target in card.targets]
+    elif card.loss == RECONSTRUCTION:
+        if not name:
+            raise InputError(
+                "this model had no target; to score it, name a yes/no column that marks known "
+                f"anomalies with {_NAME_IT}"
+            )
+        columns = [(name, outcomes.labels)]
+    else:
+        return None
+    assert inputs.reader is not None
+    labelled, values = outcomes.read_outcomes(inputs.reader, columns, log.warning)
+    return Truth(values, labelled)
 
 
 def target_column(inputs: NewInputs, card: Card, name: str | None) -> Cells:

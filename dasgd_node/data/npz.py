@@ -96,7 +96,7 @@ class NpzSource(FileSource[NpzContent, ArrayEncoding]):
 
     @property
     def target_name(self) -> str:
-        name = self.spec.target or TARGETS[0]
+        name = super().target_name or TARGETS[0]
         return TARGETS[0] if name.lower() in TARGETS else name
 
     def agree_on_classes(self, gate: Gate, counter: NoisyCounter | None) -> list[str] | None:
@@ -159,7 +159,7 @@ class NpzSource(FileSource[NpzContent, ArrayEncoding]):
         encoding.mean, encoding.deviation = moments.mean, moments.deviation
 
     def _content(self, arrays: dict[str, np.ndarray], path: Path, part: str) -> NpzContent:
-        names = (self.spec.target,) if self.spec.target else TARGETS
+        names = tuple(self.spec.targets) or TARGETS
         x, y = pick(arrays, INPUTS, part), pick(arrays, names, part)
         if x is None or y is None:
             raise InputError(f"{path} needs arrays `x` and `{names[0]}`; it has {list(arrays)}")

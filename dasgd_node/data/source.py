@@ -36,6 +36,8 @@ class LocalData:
 
     Without `identities`, each sample is a person of its own. The masks `unknown` mark samples
     of a class that privacy has withheld: they count towards the sizes, and are never used.
+    A source may know the training samples' `targets` without reading their inputs, the `times`
+    by which the latest are held out, and the built-in `loss` that the targets call for.
     """
 
     train: Examples
@@ -45,6 +47,9 @@ class LocalData:
     test_identities: Identities | None = None
     unknown: np.ndarray | None = None
     test_unknown: np.ndarray | None = None
+    targets: Tensor | None = None
+    times: np.ndarray | None = None
+    loss: str | None = None
 
     @property
     def people(self) -> People:

@@ -12,6 +12,7 @@ from pydantic import BaseModel, ConfigDict
 from torch import Tensor
 
 from dasgd_node.data.batches import held_out_share, in_chunks
+from dasgd_node.data.card import COX
 from dasgd_node.data.datasets import MapDataset
 from dasgd_node.data.moments import Moments, noisy_scales
 from dasgd_node.data.noisy_counts import TARGETS_SHARE, NoisyCounter, noisy_class_count
@@ -89,6 +90,10 @@ class DataSpec(BaseModel):
     in_training: bool = False
     # The labels that count in an average sample. Zero where batches are weighted by their rows.
     labels_a_sample: float = 0
+    # Of targets that have names, and so units of their own. Their loss is at unit scale.
+    target_scales: list[float] = []
+    # For each class, or for each label's no and yes.
+    class_weights: list[list[float]] = []
 
     @property
     def scored_as(self) -> str:
@@ -141,7 +146,7 @@ def summarise(
         people=len(data.people if private else data.linked),
         shape=None,
         outputs=None,
-        loss=loss or ("mse" if real else "cross_entropy"),
+        loss=loss or data.loss or ("mse" if real else "cross_entropy"),
         real=real,
         held_out_share=held_out_share(data) if private else None,
     )
@@ -184,11 +189,17 @@ def add_noisy_scale(spec: DataSpec, data: LocalData, gate: PrivateGate, values: 
     """Complete `spec` with the scale of a regression's targets, of `values` a sample."""
     targets = np.concatenate(list(_targets_by_sample(data.train, values)))
     columns = list(np.moveaxis(targets, 2, 0))
+    names: list[str] = spec.preprocessing.get("targets") or [spec.preprocessing.get("target", "")]
+    wanted = spec.preprocessing.get("compare_targets", [])
+    compared = {place: names[place] for place, compare in enumerate(wanted) if compare}
     # Telling a quantity from classes may have taken the rest.
-    compared = {0: spec.preprocessing["target"]} if spec.preprocessing.get("compare_target") else {}
     scales = noisy_scales(_counter(spec, data, gate), columns, 0.64 * TARGETS_SHARE, compared)
     spec.target_mean = [scale.mean for scale in scales]
-    spec.target_scale = math.sqrt(math.fsum(s.deviation * s.deviation for s in scales) / values)
+    if spec.preprocessing.get("targets"):
+        spec.target_scales = [scale.deviation for scale in scales]
+    else:
+        variance = math.fsum(scale.deviation * scale.deviation for scale in scales) / values
+        spec.target_scale = math.sqrt(variance)
 
 
 def add_noisy_classes(
@@ -278,15 +289,17 @@ def agreed_spec(
                 raise InputError(f"the {what} differs: {ours} at {first_id}, {theirs} at {peer}")
     counts = [peer.samples for peer in peers.values()]
     target = Moments.pooled(peer.target for peer in peers.values())
+    scales = target.deviation if preprocessing.get("targets") else []
     return DataSpec(
         preprocessing=preprocessing,
         samples={peer: summary.samples for peer, summary in peers.items()},
         shape=shape,
         outputs=max(peer.outputs or 0 for peer in peers.values()) or None,
         loss=first.loss,
-        batch_size=_batch_size(topology, sum(counts) // len(counts)),
+        batch_size=_batch_size(topology, sum(counts) // len(counts), first.loss),
         target_mean=target.mean,
-        target_scale=math.sqrt(np.mean(target.variance or 0)) or 1.0,
+        target_scale=1.0 if scales else math.sqrt(np.mean(target.variance or 0)) or 1.0,
+        target_scales=scales,
         real_targets=first.real,
         held_out_share={
             peer: summary.held_out_share
@@ -297,8 +310,11 @@ def agreed_spec(
     )
 
 
-def _batch_size(topology: Topology, samples_a_peer: int) -> int | None:
+def _batch_size(topology: Topology, samples_a_peer: int, loss: str) -> int | None:
     wanted = topology.training.batch_size
+    if wanted == "auto" and loss == COX:
+        # An event is compared only with the rows in its batch.
+        return BATCH_SIZES[1]
     if wanted == "auto":
         power = 1 << max(samples_a_peer // ITERATIONS_AN_EPOCH, 1).bit_length() - 1
         return min(max(power, BATCH_SIZES[0]), BATCH_SIZES[1])

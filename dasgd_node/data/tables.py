@@ -72,6 +72,8 @@ class RowSource(FileSource[CsvContent, Encoding]):
         train, test = self._frames or (None, None)
         with problems.noting():
             self.train = self._read(train, str(self.spec.path), expected, True, problems)
+            if self.spec.time:
+                self.times = _times(self.train.reader, self.spec.time)
             if test is not None:
                 self.test = self._read(test, f"{self.spec.path}'s test", expected, False, problems)
             elif self.spec.test:
@@ -93,10 +95,11 @@ class RowSource(FileSource[CsvContent, Encoding]):
         return iter(())
 
     def compare(self, gate: Gate, classes: list[str] | None) -> dict[str, Any]:
-        compared = self._compared_target(classes)
+        compared = self.compared_targets(classes)
         if gate.private:
-            # Its scale is found later, with that of any other source's target.
-            return {"compare_target": compared is not None}
+            # Their scales are found later, as those of any other source's targets are.
+            keys = {column_key(cells.name) for cells, _ in compared}
+            return {"compare_targets": [column_key(name) in keys for name in self.spec.targets]}
         sites = gate.share(Fact.MOMENTS, self._profiles(compared), dict[str, Profile])
         problems, usual = Problems(), {}
         for key in sorted({key for own in sites.values() for key in own}):
@@ -109,7 +112,7 @@ class RowSource(FileSource[CsvContent, Encoding]):
 
     def require_as_before(self, preprocessing: dict[str, Any]) -> None:
         table, problems = self.train.reader.table, Problems()
-        for key, now in self._profiles(self._compared_target(preprocessing["classes"])).items():
+        for key, now in self._profiles(self.compared_targets(preprocessing["classes"])).items():
             if then := preprocessing.get("profiles", {}).get(key):
                 found = now.differs_from(Profile(**then), "now", "when the run began")
                 if found:
@@ -120,7 +123,7 @@ class RowSource(FileSource[CsvContent, Encoding]):
     @property
     def taken(self) -> set[str]:
         """The keys of the columns that `data` gives another use than as an input."""
-        return {column_key(name) for name in (self.spec.target, self.spec.group_name) if name}
+        return _keys(self.spec.named_columns)
 
     def reader_of(self, table: Table) -> ColumnReader:
         private = self.topology.budget is not None
@@ -195,16 +198,20 @@ class RowSource(FileSource[CsvContent, Encoding]):
                 digest.update("\0".join([key, *cells.text.to_pylist(), ""]).encode())
         return self.content(table, digest.hexdigest(), training, problems)
 
-    def _compared_target(self, classes: list[str] | None) -> Cells | None:
-        """The target's column, if it is a quantity that the user has not vouched for."""
-        name = self.spec.target
-        if classes or not name or column_key(name) in self.accepted:
-            return None
-        return None if self.train.target.numbers is None else self.train.reader.table.column(name)
+    def compared_targets(self, classes: list[str] | None) -> list[tuple[Cells, np.ndarray]]:
+        """The targets that are quantities, unless the user has vouched for them."""
+        if classes or (numbers := self.train.target.numbers) is None:
+            return []
+        columns = zip(self.spec.targets, numbers.reshape(len(numbers), -1).T, strict=False)
+        return [
+            (self.train.reader.table.column(name), values)
+            for name, values in columns
+            if column_key(name) not in self.accepted
+        ]
 
-    def _profiles(self, target: Cells | None) -> dict[str, Profile]:
+    def _profiles(self, targets: list[tuple[Cells, np.ndarray]]) -> dict[str, Profile]:
         columns, profiles = list(self.quantities()), {}
-        if target and (numbers := self.train.target.numbers) is not None:
+        for target, numbers in targets:
             if (wild := wild_cells(numbers, WILD_TARGET_SPREAD)).any():
                 mend = (
                     "correct it, list it under data.missing, or list the column under data.accept"
@@ -226,7 +233,7 @@ class CsvSource(RowSource[TableEncoding]):
         self._categorical = _keys(self.spec.categorical)
         # Reading the training file settles the kinds of the columns that may be used.
         self._kinds: dict[str, Kind] = {}
-        self.read_tables([str(self.spec.target)])
+        self.read_tables(self.spec.targets or self.spec.columns or [])
 
     def content(self, table: Table, digest: str, training: bool, problems: Problems) -> CsvContent:
         reader, target = self.labelled(self.reader_of(table), problems)
@@ -246,7 +253,17 @@ class CsvSource(RowSource[TableEncoding]):
 
     def reading(self) -> list[tuple[str, str]]:
         columns = self.train.reader.table.columns
-        return super().reading() + [(cells.name, self._use(k)) for k, cells in columns.items()]
+        uses = {column_key(name): use for name, use in self.target_uses().items()}
+        if self.spec.time:
+            uses[column_key(self.spec.time)] = "no input: the latest people by it are held out"
+        found = [(cells.name, uses.get(key) or self._use(key)) for key, cells in columns.items()]
+        return super().reading() + found
+
+    def target_uses(self) -> dict[str, str]:
+        """How the columns of the target are read, in words."""
+        target = self.train.target
+        holds, count = "words" if target.numbers is None else "numbers", len(target.labels.spellings)
+        return {self.spec.targets[0]: f"the target, with {count:,} different {holds}"}
 
     def quantities(self) -> Iterator[tuple[Cells, np.ndarray]]:
         reader = self.train.reader
@@ -353,9 +370,6 @@ class CsvSource(RowSource[TableEncoding]):
 
     def _use(self, key: str) -> str:
         """What becomes of one column, in words."""
-        if key == column_key(str(self.spec.target)):
-            holds = "words" if self.train.target.numbers is None else "numbers"
-            return f"the target, with {len(self.train.target.labels.spellings):,} different {holds}"
         if key == column_key(self._group or ""):
             return f"no input: it identifies {len(self.train.identities.people):,} people"
         if (kind := self._kinds.get(key)) not in INPUT_KINDS:
@@ -383,6 +397,18 @@ def _keys(names: list[str] | None) -> set[str]:
 
 def _is_quantity(cells: Cells) -> bool:
     return bool(len(cells.text)) and holds_numbers(cells.text)
+
+
+def _times(reader: ColumnReader, name: str) -> np.ndarray:
+    """A column of dates or numbers. A row that has none counts as the earliest."""
+    cells = reader.table.column(name)
+    filled, dated = cells.where(reader.filled(cells)), reader.kind(cells) == "date"
+    if not (dated or (len(filled.text) and looks_numeric(filled.text))):
+        raise InputError(
+            f"{cells.file}: data.time needs dates such as 2024-01-31 or numbers, "
+            f"and the column '{cells.name}' holds neither"
+        )
+    return np.nan_to_num(reader.quantities(cells, "date" if dated else "number"), nan=-np.inf)
 
 
 def _refuse_na(cells: Cells) -> None:

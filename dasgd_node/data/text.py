@@ -99,7 +99,7 @@ class TextSource(RowSource[TextEncoding]):
     def __init__(self, topology: Topology, peer_id: str, frames: Frames = None) -> None:
         super().__init__(topology, peer_id, frames)
         self._causal, self._columns = self.spec.target is None, self.spec.text
-        self.read_tables([self.spec.target] if self.spec.target else self._names)
+        self.read_tables(self.spec.targets or self._names)
         files = ModelFiles.find(topology.model, topology.folder)
         config = files.text_config()
         _require_head(files.name, config, self._causal)

@@ -30,7 +30,7 @@ class Answers(NamedTuple):
 
 @dataclass(frozen=True)
 class Quantities:
-    """The outputs are the answer, already in the target's units."""
+    """The outputs are the answer: in the target's units, or a risk or an anomaly score."""
 
     def __call__(self, output: Tensor) -> Answers:
         return Answers(output.flatten() if math.prod(output.shape[1:]) == 1 else output)
@@ -91,7 +91,7 @@ def rule_for(card: Card, output: Tensor, threshold: Threshold | None = None) -> 
     if width > 1 and card.loss == "bce":
         if name is not None:
             raise InputError("this model has several labels; give one threshold for all of them")
-        return Labels(list(range(width)), least)
+        return Labels(card.targets or list(range(width)), least)
     count = max(width, 2)
     classes = card.classes[:count] if card.classes else list(range(count))
     if least is None:

@@ -66,7 +66,7 @@ def onnx_file(predictor: Predictor, card: Card, threshold: Threshold | None) -> 
     samples, fed = inputs.made_up(TRIED)
     rule, expected = predictor.answers(new_inputs(card, samples, None), threshold)
     outputs = [name for name, part in expected._asdict().items() if part is not None]
-    whole = _Whole(inputs, predictor.model.cpu(), rule, predictor.dtype).eval()
+    whole = _Whole(inputs, predictor.answering.cpu(), rule, predictor.dtype).eval()
     model = _traced(whole, inputs.groups, outputs)
     classes = (
         card.classes[: len(rule.classes)] if card.classes and isinstance(rule, OneClass) else []
@@ -76,6 +76,8 @@ def onnx_file(predictor: Predictor, card: Card, threshold: Threshold | None) -> 
     model.metadata_props.add(key="model.json", value=card.model_dump_json())
     if classes:
         model.metadata_props.add(key="classes", value=json.dumps(classes))
+    if card.targets:
+        model.metadata_props.add(key="targets", value=json.dumps(card.targets))
     file = OnnxFile(model.SerializeToString(), ports, outputs)
     columns = [fed[port.name] for group in inputs.groups for port in group]
     _require_same_answers(file, columns, expected)

@@ -7,6 +7,7 @@ import numpy as np
 import pyarrow as pa
 from torch import Tensor
 
+from dasgd_node.data.card import Card
 from dasgd_node.data.new_inputs import NewInputs
 from dasgd_node.errors import InputError
 from dasgd_node.models.answers import OneClass, Quantities, Threshold
@@ -42,6 +43,14 @@ def predicted_columns(
     return columns | answers
 
 
+def bare_predictions(columns: Columns, card: Card) -> list[Any]:
+    """For each sample its prediction, or those of several targets by name."""
+    if not card.targets:
+        return columns[PREDICTION]
+    rows = zip(*(columns[f"{PREDICTION}_{name}"] for name in card.targets), strict=True)
+    return [dict(zip(card.targets, row, strict=True)) for row in rows]
+
+
 def _kept(inputs: NewInputs, keep: Sequence[str]) -> Columns:
     if not keep:
         return {}
@@ -55,20 +64,29 @@ def _answers(
     predictor: Predictor, inputs: NewInputs, probabilities: bool, threshold: Threshold | None
 ) -> Columns:
     rule, (prediction, each) = predictor.answers(inputs, threshold)
+    targets = predictor.card.targets
     if isinstance(rule, Quantities) or each is None:
         if probabilities:
             raise InputError("probabilities are for classes, and this model predicts numbers")
+        if targets:
+            return _by_name(PREDICTION, targets, _without_false_digits(prediction.T))
         return {PREDICTION: _without_false_digits(prediction)}
     if isinstance(rule, OneClass):
         labels = np.array(rule.classes, object)[prediction.numpy()].tolist()
         chosen = each.gather(1, prediction[:, None]).flatten()
+        columns = {PREDICTION: labels, PROBABILITY: chosen.tolist()}
+    elif targets:
+        columns = _by_name(PREDICTION, targets, prediction.T.tolist())
     else:
-        labels, chosen = prediction.tolist(), each.where(prediction == 1, 1 - each)
-    columns = {PREDICTION: labels, PROBABILITY: chosen.tolist()}
+        chosen = each.where(prediction == 1, 1 - each)
+        columns = {PREDICTION: prediction.tolist(), PROBABILITY: chosen.tolist()}
     if probabilities:
-        names = (f"{PROBABILITY}_{name}" for name in rule.classes)
-        columns |= zip(names, each.T.tolist(), strict=True)
+        columns |= _by_name(PROBABILITY, rule.classes, each.T.tolist())
     return columns
+
+
+def _by_name(heading: str, names: Sequence[str | int], columns: list[list[Any]]) -> Columns:
+    return {f"{heading}_{name}": column for name, column in zip(names, columns, strict=True)}
 
 
 def _without_false_digits(values: Tensor) -> list[Any]:

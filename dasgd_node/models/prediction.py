@@ -11,13 +11,14 @@ import torch
 from torch import Tensor, nn
 
 from dasgd_node.data.batches import in_chunks
-from dasgd_node.data.card import CARD, CODE, PRETRAINED, Card
+from dasgd_node.data.card import CARD, CODE, PRETRAINED, RECONSTRUCTION, Card
 from dasgd_node.data.factories import borrowing
 from dasgd_node.data.hub import ModelFiles, loading
 from dasgd_node.data.source import Examples
 from dasgd_node.errors import InputError, blaming
 from dasgd_node.models.answers import Answers, Quantities, Rule, Threshold, rule_for
-from dasgd_node.models.blueprint import Blueprint, read_weights
+from dasgd_node.models.autoencoder import AnomalyScore, blueprint_for
+from dasgd_node.models.blueprint import read_weights
 from dasgd_node.models.devices import pick_device, widen
 from dasgd_node.models.normalisation import match_saved_norms
 from dasgd_node.models.pretrained import rebuilt
@@ -60,8 +61,10 @@ class Predictor:
             self.model = rebuilt(self.files, card).eval()
         else:
             with nullcontext() if factory else borrowing(code):
-                blueprint = Blueprint(spec, code, None if like is None else copied(like))
-                self.model = blueprint.build(0, card.shape, card.outputs).cpu().eval()
+                given = None if like is None else copied(like)
+                blueprint = blueprint_for(spec, code, given, card.loss == RECONSTRUCTION)
+                model = blueprint.build(0, card.shape, card.outputs, {"inputs": card.inputs})
+                self.model = model.cpu().eval()
         saved = read_weights(weights)
         self.dtype = torch.float32
         if any(tensor.dtype == torch.float64 for tensor in saved.values()):
@@ -69,6 +72,11 @@ class Predictor:
         with blaming(f"{weights} does not fit the model"):
             match_saved_norms(self.model, saved)
             self.model.load_state_dict(for_loading(self.model, saved))
+
+    @property
+    def answering(self) -> nn.Module:
+        """The module whose outputs are read as answers."""
+        return AnomalyScore(self.model) if self.card.loss == RECONSTRUCTION else self.model
 
     @property
     def reads_text(self) -> bool:
@@ -98,7 +106,7 @@ class Predictor:
         """The model's raw outputs, a batch at a time."""
         device = pick_device("auto", self.dtype, 0)
         widen(self.model, self.dtype)
-        model, rows = self.model.to(device), np.arange(len(examples))
+        model, rows = self.answering.to(device), np.arange(len(examples))
         size, indexes = BATCH_TEXTS, self.takes_indexes
         if arrays := next(in_chunks(examples, rows[:1], 1)).args:
             size = min(max(BATCH_VALUES // arrays[0].numel(), 1), BATCH_SAMPLES)

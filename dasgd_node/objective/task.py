@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from dasgd_node.data.batches import Batch, Samples, held_out_rows, in_chunks, secretly_held_out_rows
-from dasgd_node.data.card import CARD, CODE, OWN_CLASSES, Card, format_for
+from dasgd_node.data.card import CARD, CODE, COX, OWN_CLASSES, RECONSTRUCTION, Card, format_for
 from dasgd_node.data.catalogue import read_source
 from dasgd_node.data.factories import load_function, sources_of
 from dasgd_node.data.noisy_counts import as_private
@@ -35,8 +35,9 @@ from dasgd_node.data.spec import (
     with_known_labels,
 )
 from dasgd_node.errors import InputError, blaming
-from dasgd_node.models.blueprint import Blueprint
+from dasgd_node.models.autoencoder import blueprint_for
 from dasgd_node.models.devices import pick_device
+from dasgd_node.objective.class_weights import agree_on_weights
 from dasgd_node.objective.flat import digest, is_lazy, shapes_of
 from dasgd_node.objective.learner import Learner
 from dasgd_node.objective.losses import Measure, Metrics, is_distance, measures
@@ -100,7 +101,10 @@ class Task:
         # A model that was built for the data's sizes, until a Learner takes it.
         self._sized: nn.Module | None = None
         self._loss, self._step = _loss_and_step(topology, given)
-        self._blueprint = Blueprint(topology.model, topology.folder, given.model)
+        if (key := self._data.own_loss_key) and (self._loss or self._step):
+            raise InputError(f"{key} brings its own loss; drop `loss` or `step`")
+        reconstructs = self._data.task == "anomaly"
+        self._blueprint = blueprint_for(topology.model, topology.folder, given.model, reconstructs)
         early = not self._blueprint.needs_sizes
         self._model = self._blueprint.build(topology.training.seed) if early else None
         # Copied now, since the files may be edited while the run goes on.
@@ -131,6 +135,7 @@ class Task:
         if private and not spec.outputs and any(peer.uncounted for peer in summaries.values()):
             add_noisy_classes(spec, data, private, ignore)
         self._agree_on_loss(spec, data, gate)
+        spec.class_weights = agree_on_weights(spec, data, self._topology.training, gate)
         if private and summary.target_values and spec.loss not in OWN_LOSSES:
             add_noisy_scale(spec, data, private, summary.target_values)
         if private:
@@ -152,9 +157,10 @@ class Task:
 
     def exports(self, spec: DataSpec) -> dict[str, bytes]:
         """The files, by path in the run folder, that predictions need beside the weights."""
-        classes = spec.preprocessing.get("classes")
+        classes, targets = spec.preprocessing.get("classes"), spec.preprocessing.get("targets")
+        plain = not targets and spec.loss not in (COX, RECONSTRUCTION)
         card = Card(
-            format=format_for(spec.preprocessing.get("inputs"), self._topology.model.name),
+            format=format_for(spec.preprocessing.get("inputs"), self._topology.model.name, plain),
             name=self._topology.model.name if self._given.model is None else GIVEN,
             factory=self._factory,
             shape=spec.shape,
@@ -164,7 +170,9 @@ class Task:
             or (spec.real_targets and spec.scored_as not in ("bce", "cross_entropy")),
             classes=classes,
             inputs=spec.preprocessing.get("inputs"),
-            target=spec.preprocessing.get("target"),
+            target=None if targets else spec.preprocessing.get("target"),
+            targets=targets,
+            event=spec.preprocessing.get("event"),
         )
         files = {f"{CODE}/{name}": source for name, source in self._code.items()}
         if own := self._source.own_class_names(classes or []):
@@ -210,7 +218,7 @@ class Task:
         spec.in_training = any(choice.in_training for choice in choices.values())
         spec.reading = next((choice.reading for choice in choices.values() if choice.reading), None)
         if spec.loss in OWN_LOSSES:
-            spec.target_mean, spec.target_scale = [], 1.0
+            spec.target_mean, spec.target_scale, spec.target_scales = [], 1.0, []
         elif self._topology.training.ignore_index is not None and spec.loss != "cross_entropy":
             raise InputError(
                 "training.ignore_index is for cross_entropy, the model's own loss or a step; "
@@ -227,12 +235,14 @@ class Task:
             seed = self._topology.training.seed
             model = self._blueprint.build(seed, spec.shape, spec.outputs, spec.preprocessing)
             self._sized = model
-            if self._topology.model.from_hub and spec.loss == "mse" and not self._step:
-                # Its own loss is the same, but would leave the targets unscaled.
-                return LossChoice(loss="mse")
+            weighted = self._topology.training.class_weights and spec.preprocessing.get("classes")
+            adjusted = spec.loss == "mse" or weighted
+            if self._topology.model.from_hub and adjusted and not self._step:
+                # Its own loss is the same, but would leave targets unscaled and classes unweighted.
+                return LossChoice(loss=spec.loss)
         self._complete(model, data, spec.private)
         batch = _few_rows(model, data, spec.private)
-        if self._loss not in (None, "model"):
+        if self._loss not in (None, "model") or self._data.own_loss_key:
             if batch.target is None:
                 raise InputError(
                     "the samples have no target for the loss; make each (input, ..., target) or "
@@ -307,11 +317,12 @@ class Task:
                 raise ValueError("a private run's task needs a secret")
             return secretly_held_out_rows(data, spec.held_out_share[self._peer_id], self._secret)
         tunes = self._topology.algorithm.spec.self_tuning
-        if spec.batch_size is None or not (tunes or self._topology.settles):
+        decides_the_end = spec.batch_size is not None and (tunes or self._topology.settles)
+        asked_for = data.times is not None and data.test is None
+        if not (decides_the_end or asked_for):
             return np.zeros(len(data.train), bool)
-        return held_out_rows(
-            data.linked if spec.people else People.one_a_row(len(data.train)), seed
-        )
+        people = data.linked if spec.people else People.one_a_row(len(data.train))
+        return held_out_rows(people, seed, data.times)
 
     def _new_learner(self, spec: DataSpec) -> Learner:
         topology, training = self._topology, self._topology.training

@@ -21,7 +21,7 @@ DataName = Literal[
     "given",
 ]
 Partition = Literal["iid", "dirichlet", "by-class", "paper"]
-TaskKind = Literal["classification", "regression"]
+TaskKind = Literal["classification", "regression", "survival", "anomaly"]
 Decimal = Literal["point", "comma"]
 Augmentation = Literal["none", "crop", "flip", "standard"]
 Side = Annotated[int, Field(ge=1, le=4096)]
@@ -31,9 +31,9 @@ FILE_KINDS = (*ROW_KINDS, "image-folder", "npz")
 _IMAGE_SETS = ("digits", "mnist", "fashion-mnist", "cifar10", "cifar100")
 # The kinds of data that read each key. Any other would ignore it without a word.
 _READERS = {
-    **dict.fromkeys(("columns", "categorical", "ignore"), ("csv",)),
+    **dict.fromkeys(("columns", "categorical", "ignore", "event"), ("csv",)),
     **dict.fromkeys(("missing", "decimal", "text", "max_length"), ROW_KINDS),
-    **dict.fromkeys(("header", "encoding", "accept"), ROW_KINDS),
+    **dict.fromkeys(("header", "encoding", "accept", "time"), ROW_KINDS),
     **dict.fromkeys(("target", "task", "group"), (*ROW_KINDS, "npz")),
     **dict.fromkeys(("test", "match_case"), FILE_KINDS),
     **dict.fromkeys(("image_size", "channels"), ("image-folder",)),
@@ -52,7 +52,13 @@ class DataOptions(Section):
     )
     path: str | None = Field(None, description="A file or folder, from the topology's folder.")
     test: str | None = Field(None, description="A file or folder like `path`, only for scoring.")
-    target: str | None = Field(None, description="The column or array to predict.")
+    target: str | list[str] | None = Field(
+        None, description="The column or array to predict, or several columns of a table."
+    )
+    event: str | None = Field(
+        None, description="For survival, the column that says whether `target` ended in the event."
+    )
+    time: str | None = Field(None, description="The column by which the latest rows are held out.")
     text: Words | None = Field(
         None, min_length=1, max_length=2, description="The column of text, or a pair of them."
     )
@@ -84,6 +90,15 @@ class DataOptions(Section):
     )
     alpha: Positive = Field(0.5, description="The concentration of the dirichlet partition.")
     limit: Count | None = Field(None, description="Use only this many training samples.")
+
+    @field_validator("target", mode="wrap")
+    @classmethod
+    def _one_or_several(cls, given: Any, check: Any) -> Any:
+        try:
+            target = check(given)
+        except ValueError:
+            raise ValueError("give a name, or a list of names") from None
+        return target if isinstance(target, str) or len(target) > 1 else next(iter(target), None)
 
     @field_validator("image_size", mode="before", json_schema_input_type=Side | list[Side])
     @classmethod
@@ -130,17 +145,64 @@ class Data(DataOptions):
         for key, readers in _READERS.items():
             if getattr(self, key) is not None and kind not in readers:
                 raise ValueError(f"`{key}` is for {', '.join(readers)} data, not {kind}; drop it")
-        if kind == "csv" and not (self.target or self.text):
-            raise ValueError("csv data needs `target`, the column to predict")
-        if (self.target or "").lower() in map(str.lower, self.text or []):
+        self._require_whole_task(kind)
+        targets = list(map(str.lower, self.targets))
+        if any(text.lower() in targets for text in self.text or []):
             raise ValueError("`target` cannot be the `text`; drop it to train a language model")
         if self.classes is not None and self.task == "regression":
             raise ValueError("a regression has no `classes`; drop one of the two keys")
         if self.classes is not None and not 2 <= len(set(self.classes)) == len(self.classes):
             raise ValueError("`classes` must name two or more classes, each once")
-        if self.group and self.group.lower() == (self.target or "").lower():
+        if self.group and self.group.lower() in targets:
             raise ValueError("`group` identifies a person, so it cannot be the `target`")
+        named = [name.lower() for name in self.named_columns]
+        if twice := next((name for name in named if named.count(name) > 1), None):
+            raise ValueError(
+                f"the column '{twice}' comes twice under `target`, `event`, `time` and `group`; "
+                "give it one use"
+            )
         return self
+
+    def _require_whole_task(self, kind: str) -> None:
+        several = len(self.targets) > 1
+        if kind != "csv" and (several or self.task in ("survival", "anomaly")):
+            what = "several targets are" if several else f"`task: {self.task}` is"
+            raise ValueError(f"{what} for csv data, not {kind}")
+        if self.event or self.task == "survival":
+            if not self.event or len(self.targets) != 1:
+                raise ValueError(
+                    "survival needs `target`, the one column with the time until the event or the "
+                    "end of follow-up, and `event`, the column that says which of the two it was"
+                )
+            if self.classes or self.task not in (None, "survival"):
+                raise ValueError("`event` makes the task survival; drop `task` and `classes`")
+        elif self.task == "anomaly":
+            if self.target or self.classes or self.partition not in (None, "iid"):
+                raise ValueError(
+                    "`task: anomaly` takes no `target`, `classes` or uneven `partition`; "
+                    "list a column of known anomalies under `ignore`"
+                )
+        elif kind == "csv" and not (self.target or self.text):
+            raise ValueError(
+                "csv data needs `target`, the column to predict, "
+                "or `task: anomaly` to score how unusual each row is"
+            )
+        if several and self.classes:
+            raise ValueError("several targets are quantities or yes/no columns; drop `classes`")
+
+    @property
+    def targets(self) -> list[str]:
+        return self.target if isinstance(self.target, list) else list(filter(None, [self.target]))
+
+    @property
+    def named_columns(self) -> list[str]:
+        """Those that have another use than as an input."""
+        return [*self.targets, *filter(None, [self.event, self.time, self.group_name])]
+
+    @property
+    def own_loss_key(self) -> str | None:
+        """The key that fixes the loss, if one does, as messages name it."""
+        return "`event`" if self.event else "`task: anomaly`" if self.task == "anomaly" else None
 
     @property
     def group_name(self) -> str | None:
@@ -167,7 +229,7 @@ class _Complete(Data):
     def _has_a_path(self) -> Self:
         if self.name in FILE_KINDS and not self.path:
             raise ValueError(f"{self.name} data needs `path`, under `data` or under each peer")
-        if self.name in ROW_KINDS and not self.target:
+        if self.name in ROW_KINDS and not self.target and self.task != "anomaly":
             uneven = self.partition not in (None, "iid")
             if self.task or self.classes or uneven or len(self.text or []) > 1:
                 raise ValueError(

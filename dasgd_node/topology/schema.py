@@ -21,6 +21,7 @@ from dasgd_node.topology.graphs import GraphName, named_graph
 from dasgd_node.topology.model import Model
 from dasgd_node.topology.peers import Peer
 from dasgd_node.topology.settings import Algorithm, Network, Privacy, Training
+from dasgd_node.topology.tasks import require_private, require_trainable
 from dasgd_node.topology.weights import Weights
 
 MAX_PEERS = 1024
@@ -189,6 +190,14 @@ class Topology(Section):
                 raise ValueError(f"peers: the data of {peer.id}: {reason}") from None
         if self.quorum > len(self.peers):
             raise ValueError(f"network.quorum: must be at most the {len(self.peers)} peers")
+        return self
+
+    @model_validator(mode="after")
+    def _check_task(self) -> Self:
+        for data in map(self.data_of, self.peers):
+            require_trainable(data, self.model, self.training)
+            if self.budget:
+                require_private(data, self.training)
         return self
 
     @model_validator(mode="after")
