@@ -24,13 +24,15 @@ from dasgd_node.topology.settings import Network, Training
 Section = Mapping[str, Any]
 ModelLike = nn.Module | str | Section
 TopologyLike = str | os.PathLike[str] | Section
-# A call's keywords: the topology's sections, the keys of `_SPREAD`, and `target`.
+# A call's keywords: the topology's sections, the keys of `_SPREAD`, and `_BESIDE`.
 Settings = Mapping[str, Any]
 
 # The sections whose keys are keywords of their own, as in `epochs=3`.
 _SPREAD: dict[str, type[BaseModel]] = {"training": Training, "network": Network}
 # These may be functions, which reach a peer beside the topology and not in it.
 _FUNCTIONS = ("loss", "metric", "step")
+# These are no keys of the topology's top level.
+_BESIDE = ("target", "start_from")
 
 
 def is_section(data: Any) -> bool:
@@ -105,7 +107,8 @@ def given_to(
     functions = {key: settings[key] for key in _FUNCTIONS if _is_code(settings.get(key))}
     with blaming("the model cannot be copied"):
         own = copied(model) if isinstance(model, nn.Module) else None
-    return Given(own, source, **functions)
+    start = settings.get("start_from")
+    return Given(own, source, **functions, start_from=start and Path(start).expanduser())
 
 
 def _is_code(value: Any) -> bool:
@@ -123,11 +126,11 @@ def _document(base: TopologyLike | None) -> tuple[dict[str, Any], Path]:
 def _apply(document: dict[str, Any], settings: Settings) -> None:
     """Whole sections go first, so that single keys override them in any order."""
     homes = {key: name for name, section in _SPREAD.items() for key in section.model_fields}
-    known = [*Topology.model_fields, *homes, "target"]
+    known = [*Topology.model_fields, *homes, *_BESIDE]
     for key, value in sorted(settings.items(), key=lambda pair: pair[0] in homes):
         if key not in known:
             raise InputError(f"unknown setting '{key}'; {suggestion(key, known)}")
-        if value is None or key == "target" or (key in _FUNCTIONS and _is_code(value)):
+        if value is None or key in _BESIDE or (key in _FUNCTIONS and _is_code(value)):
             continue
         if key in homes:
             _update(document, homes[key], {key: value})

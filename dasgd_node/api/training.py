@@ -48,7 +48,8 @@ def join(
     may be left to the topology.
     With `out`, the run is kept in `out/id`, and the same call resumes it.
     `on_metrics` is handed each iteration's row, and `on_finish` the summary. `settings` are the
-    topology's sections, the keys of its `training` and `network`, and `target`.
+    topology's sections, the keys of its `training` and `network`, `target`, and `start_from`,
+    a finished run's folder.
     """
     with _run_folder(out) as (folder, stack):
         from dasgd_node.node.life import Setup

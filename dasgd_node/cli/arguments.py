@@ -31,6 +31,16 @@ def add_out(parser: ArgumentParser) -> None:
     )
 
 
+def add_from(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--from",
+        dest="start_from",
+        type=Path,
+        metavar="DIR",
+        help="start from the model of this finished run; one device is enough to hold it",
+    )
+
+
 def between(kind: type[Number], least: Number, most: Number) -> Callable[[str], Number]:
     def parse(typed: str) -> Number:
         try:

@@ -16,13 +16,12 @@ import chardet
 import numpy as np
 import pyarrow as pa
 
-from dasgd_node.data.cells import MAX_BYTES, Table, column_key, too_large
+from dasgd_node.data.cells import MAX_BYTES, Table, too_large
 from dasgd_node.data.delimited import parse_csv
 from dasgd_node.data.problems import Problems
 from dasgd_node.data.quantities import as_numbers
 from dasgd_node.data.typed_tables import parse_json_lines, parse_parquet, sheet_as_csv
 from dasgd_node.errors import InputError, blaming
-
 
 # What Excel saves in: Unicode, the languages' code pages on Windows, and the Mac's own.
 ENCODINGS = (

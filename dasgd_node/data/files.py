@@ -11,13 +11,13 @@ import numpy as np
 from pydantic import ValidationError
 from torch import Tensor
 
-from dasgd_node.data.card import CARD, Card
 from dasgd_node.data.cells import column_key
+from dasgd_node.data.earlier import EarlierRun, continued_classes
 from dasgd_node.data.noisy_counts import NoisyCounter, as_private
 from dasgd_node.data.people import Identities, drawn_rows, drawn_rows_by_class, own_rows
 from dasgd_node.data.source import Examples, LocalData, Source
 from dasgd_node.data.targets import Target, agree_on_classes, noisy_classes, strata
-from dasgd_node.data.words import vocabulary
+from dasgd_node.data.words import places_among, vocabulary
 from dasgd_node.errors import InputError
 from dasgd_node.privacy.gate import Fact, Gate
 from dasgd_node.topology.data import TaskKind
@@ -107,6 +107,10 @@ class FileSource(Source, Generic[Content, Encoding]):
         targets = [(c.target, c.identities.linked) for c in (self.train, self.test) if c]
         return agree_on_classes(gate, targets, self.task, self.spec.match_case, self.target_name)
 
+    def continued(self, earlier: Encoding, inputs: Encoding, grows: bool) -> Encoding:
+        """The encoding for a model that was trained with `earlier`, and `grows` if need be."""
+        return earlier if earlier.layout == inputs.layout else inputs
+
     def describe_task(self, classes: list[str] | None) -> str:
         return f"classification into {len(classes)} classes" if classes else "regression"
 
@@ -125,7 +129,9 @@ class FileSource(Source, Generic[Content, Encoding]):
         keys = {key: str(getattr(self.spec, key)) for key in _SAME_EVERYWHERE}
         return keys | {"target": column_key(self.target_name or "unset")}
 
-    def agree(self, gate: Gate, emulated: bool = False) -> dict[str, Any]:
+    def agree(
+        self, gate: Gate, emulated: bool = False, earlier: EarlierRun | None = None
+    ) -> dict[str, Any]:
         counter, private, digests = None, as_private(gate), {}
         self._log_people(private is not None)
         if private:
@@ -145,7 +151,8 @@ class FileSource(Source, Generic[Content, Encoding]):
             inputs, classes = self.agree_on_inputs(gate, None), self.agree_on_classes(gate, None)
         target, *_ = gate.share(Fact.SETTINGS, self.target_name, str | None).values()
         compared = self.compare(gate, classes)
-        inputs, classes = self._inherited(gate, inputs, classes)
+        if earlier:
+            inputs, classes = self._inherited(earlier, inputs, classes)
         self.log(f"the task is {self.describe_task(classes)}")
         return compared | {
             "target": target,
@@ -296,25 +303,16 @@ class FileSource(Source, Generic[Content, Encoding]):
             self.log(f"{message}, so the test scores will be too good", logging.WARNING)
 
     def _inherited(
-        self, gate: Gate, inputs: Encoding, classes: list[str] | None
+        self, earlier: EarlierRun, inputs: Encoding, classes: list[str] | None
     ) -> tuple[Encoding, list[str] | None]:
-        """Weights from an earlier run expect its scaling and its order of classes, if they fit."""
-        weights, own = self.topology.model.weights, None
-        beside = self.topology.resolve(weights).with_suffix(".json") if weights else None
-        if beside and beside.name == CARD and beside.exists():
-            card = Card.read(beside.parent)
-            with suppress(ValidationError):
-                own = self.encoding_type.model_validate(card.inputs), card.classes
-        encoding: Any = self.encoding_type
-        shared = gate.share(Fact.SETTINGS, own, tuple[encoding, list[str] | None] | None)
-        earlier, known = next(filter(None, shared.values()), (inputs, classes))
-        if (
-            classes
-            and known
-            and len(vocabulary(known + classes, self.spec.match_case)) == len(known)
-        ):
-            classes = known
-        return earlier if earlier.layout == inputs.layout else inputs, classes
+        """Weights from an earlier run expect its scaling and its order of classes."""
+        with suppress(ValidationError):
+            then = self.encoding_type.model_validate(earlier.inputs)
+            inputs = self.continued(then, inputs, earlier.grows)
+        if classes and not (self.spec.classes and earlier.grows):
+            places = places_among(classes, earlier.classes or [], self.spec.match_case)
+            classes = continued_classes(earlier, classes, places)
+        return inputs, classes
 
 
 def _copies(names: dict[str, tuple[str, str]]) -> list[list[int]]:

@@ -268,6 +268,15 @@ class ImageFolderSource(FileSource[FolderContent, ArrayEncoding]):
         files = [content.files[row] for row in rows.tolist()]
         return ImageFiles(files, targets, encoding, self.spec.augment, self.spec.workers)
 
+    def continued(
+        self, earlier: ArrayEncoding, inputs: ArrayEncoding, grows: bool
+    ) -> ArrayEncoding:
+        """Pictures can be given any size, so the earlier one stands unless a key is set."""
+        free = not (self.spec.image_size or self.spec.channels)
+        if free and (earlier.channel, earlier.white) == (inputs.channel, inputs.white):
+            return earlier
+        return super().continued(earlier, inputs, grows)
+
     def _pretraining(self) -> Pretraining | None:
         model = self.topology.model
         if model.from_hub:

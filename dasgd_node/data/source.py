@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from dasgd_node.data.earlier import EarlierRun
 from dasgd_node.data.people import Identities, People
 from dasgd_node.privacy.gate import Gate
 
@@ -75,12 +76,14 @@ class Source:
         """What this data calls the classes that privacy has left unnamed."""
         return {}
 
-    def agree(self, gate: Gate, emulated: bool = False) -> dict[str, Any]:
+    def agree(
+        self, gate: Gate, emulated: bool = False, earlier: EarlierRun | None = None
+    ) -> dict[str, Any]:
         """The preprocessing, as JSON data that comes out the same at every peer.
 
         It runs once a run, with all peers present. A peer that rejoins is handed the result.
         Its keys `inputs` and `classes` are saved with the model. `emulated` says that all peers
-        see one file system.
+        see one file system, and `earlier` is the run whose model this one starts from.
         """
         return {}
 
@@ -98,7 +101,9 @@ class PreparedSource(Source):
     data: LocalData
     preprocessing: dict[str, Any] = field(default_factory=dict)
 
-    def agree(self, gate: Gate, emulated: bool = False) -> dict[str, Any]:
+    def agree(
+        self, gate: Gate, emulated: bool = False, earlier: EarlierRun | None = None
+    ) -> dict[str, Any]:
         return self.preprocessing
 
     def open(self, preprocessing: dict[str, Any]) -> LocalData:

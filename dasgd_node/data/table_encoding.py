@@ -16,7 +16,7 @@ from dasgd_node.data.moments import FEWEST_PEOPLE, LIMIT, WILD_LIMIT, Moments, n
 from dasgd_node.data.noisy_counts import INPUTS_SHARE, MAX_VALUES, NoisyCounter
 from dasgd_node.data.people import NARROW
 from dasgd_node.data.problems import Problems, TooLittle
-from dasgd_node.data.words import vocabulary
+from dasgd_node.data.words import Categorical, places_among, vocabulary
 from dasgd_node.errors import InputError
 from dasgd_node.privacy.gate import Fact
 
@@ -25,6 +25,8 @@ Column = TypeVar("Column", bound=ColumnKind)
 BUCKETS = 1024
 # The inputs that the words of all other buckets share: few, unless many people have such words.
 SPARE_INPUTS = (4, 16)
+# Values this many times larger or smaller than an earlier run's are in another unit.
+OTHER_UNIT = 20
 _HOLDS = {"number": "numbers", "date": "dates", "category": "words"}
 
 
@@ -55,6 +57,41 @@ class Feature(BaseModel):
         slots = len(self.buckets) + np.arange(BUCKETS) % self.spare
         slots[self.buckets] = np.arange(len(self.buckets))
         return slots[buckets]
+
+    def continuing(self, earlier: "Feature", match_case: bool | None) -> "Feature":
+        """On the earlier scale, with the earlier categories or buckets and any new ones."""
+        if earlier.categories and self.spare:
+            # Privacy releases no word that could be added.
+            return earlier
+        known = places_among(self.categories, earlier.categories, match_case)
+        new = [word for word, place in zip(self.categories, known, strict=True) if place < 0]
+        changes = {
+            "mean": earlier.mean,
+            "deviation": earlier.deviation,
+            "limit": self.limit or earlier.limit,
+            "flags_missing": self.flags_missing or (earlier.flags_missing and not self.spare),
+        }
+        if not self.spare:
+            return self.model_copy(update=changes | {"categories": earlier.categories + new})
+        buckets = list(dict.fromkeys(earlier.buckets + self.buckets))
+        spare = max(self.spare, earlier.spare)
+        return self.model_copy(update=changes | {"buckets": buckets, "spare": spare})
+
+    def sources_in(self, earlier: "Feature", match_case: bool | None) -> list[int]:
+        """For each input, the one of `earlier` that the same value would set, or -1."""
+        if earlier.spare and self.spare:
+            shared = len(earlier.buckets) + np.arange(self.spare) % earlier.spare
+            found = [*earlier.slots_of(np.array(self.buckets, np.int64)), *shared]
+        elif earlier.spare:
+            words = Categorical(self.categories, np.arange(len(self.categories)))
+            found = list(earlier.slots_of(words.buckets(BUCKETS, match_case)))
+        elif self.kind == "category":
+            found = places_among(self.categories, earlier.categories, match_case)
+        else:
+            found = [0]
+        flag = earlier.width - 1 if earlier.flags_missing else -1
+        found += [-1] * (self.width - self.flags_missing - len(found)) + [flag] * self.flags_missing
+        return list(map(int, found))
 
 
 @dataclass(frozen=True)
@@ -88,6 +125,33 @@ class TableEncoding(BaseModel):
         """Equal for two encodings that can read the same data."""
         return [(column_key(feature.name), feature.kind) for feature in self.columns]
 
+    def continuing(self, earlier: "TableEncoding") -> "TableEncoding":
+        """This encoding, with each column that `earlier` has too read as it was there."""
+        columns = []
+        for feature in self.columns:
+            if found := earlier.find(feature):
+                _require_same_unit(feature, found[0])
+            columns.append(feature.continuing(found[0], self.match_case) if found else feature)
+        return self.model_copy(update={"columns": columns})
+
+    def sources_in(self, earlier: "TableEncoding") -> list[int]:
+        """For each input, the one of `earlier` that the same row would set, or -1."""
+        sources = []
+        for feature in self.columns:
+            old, start = earlier.find(feature) or (None, 0)
+            places = feature.sources_in(old, self.match_case) if old else [-1] * feature.width
+            sources += [start + place if place >= 0 else -1 for place in places]
+        return sources
+
+    def find(self, like: Feature) -> tuple[Feature, int] | None:
+        """The feature of the same name and kind, with the place of its first input."""
+        start = 0
+        for feature in self.columns:
+            if (column_key(feature.name), feature.kind) == (column_key(like.name), like.kind):
+                return feature, start
+            start += feature.width
+        return None
+
     def rows(self, reader: ColumnReader, rows: np.ndarray, targets: Tensor) -> EncodedRows:
         """A missing number counts as the mean, and an unknown category sets no input."""
         # Columns are written several times faster this way, and only wide rows are read slower.
@@ -115,6 +179,19 @@ class TableEncoding(BaseModel):
             values[:, place] = np.where(gaps, feature.flags_missing, value)
             start += feature.width
         return EncodedRows(slots, values, start, targets)
+
+
+def _require_same_unit(now: Feature, then: Feature) -> None:
+    """A date moves on by nature, and a column that was constant has no unit to compare."""
+    if now.kind != "number" or 1.0 in (now.deviation, then.deviation):
+        return
+    sizes = [math.hypot(feature.mean, feature.deviation) for feature in (now, then)]
+    if max(sizes) > OTHER_UNIT * min(sizes):
+        raise InputError(
+            f"the column '{now.name}' is about {now.mean:.3g} ± {now.deviation:.3g} now, and was "
+            f"{then.mean:.3g} ± {then.deviation:.3g} in the run that this one starts from; write "
+            "it in that unit, give it another name, or start afresh"
+        )
 
 
 def agree_on_columns(

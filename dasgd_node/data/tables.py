@@ -276,6 +276,20 @@ class CsvSource(RowSource[TableEncoding]):
     ) -> Examples:
         return encoding.rows(content.reader, rows, targets)
 
+    def continued(
+        self, earlier: TableEncoding, inputs: TableEncoding, grows: bool
+    ) -> TableEncoding:
+        continuing = inputs.continuing(earlier)
+        if grows or earlier.layout != inputs.layout:
+            return continuing
+        if -1 in continuing.sources_in(earlier):
+            message = (
+                "the data has new categories or gaps, for which this model has no inputs; "
+                "a built-in model, or a factory that takes `shape`, would gain them"
+            )
+            self.log(message, logging.WARNING)
+        return earlier
+
     @cached_property
     def _summaries(self) -> dict[str, ColumnSummary]:
         reader, people, case = self.train.reader, self.train.identities.linked, self.spec.match_case

@@ -135,3 +135,8 @@ class Categorical:
 
         found = list(map(place_of, self.spellings))
         return np.array(found, np.int64)[self.codes]
+
+
+def places_among(words: list[str], known: Sequence[str], match_case: bool | None) -> list[int]:
+    """Each word's place in `known`, or -1."""
+    return list(map(int, Categorical(words, np.arange(len(words))).places_in(known, match_case)))

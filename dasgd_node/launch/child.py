@@ -20,6 +20,7 @@ from dasgd_node.node.allocator import keep_freed_memory
 from dasgd_node.node.life import Node, Setup
 from dasgd_node.node.networked import run_networked, share_of_threads
 from dasgd_node.node.pacing import Timed
+from dasgd_node.objective.task import Given
 from dasgd_node.topology.schema import Topology
 
 STATUS_SECONDS = 0.25
@@ -42,7 +43,14 @@ class _Reporter(logging.Handler):
             self._pipe.send((kind, content))
 
 
-def run_child(topology: Topology, peer_id: str, out: Path, pipe: Connection, leave_all: Any) -> int:
+def run_child(
+    topology: Topology,
+    peer_id: str,
+    out: Path,
+    start_from: Path | None,
+    pipe: Connection,
+    leave_all: Any,
+) -> int:
     """Run one node. `leave_all` is shared memory, so that all nodes see it at the same time."""
     leave = threading.Event()
     # Ctrl-C reaches the whole process group, and the launcher answers it for everyone.
@@ -76,7 +84,8 @@ def run_child(topology: Topology, peer_id: str, out: Path, pipe: Connection, lea
     def watch(node: Node) -> None:
         threading.Thread(target=attend, args=(node,), daemon=True).start()
 
-    setup = Setup(topology, peer_id, out, local_index=topology.ids.index(peer_id), emulated=True)
+    given, index = Given(start_from=start_from), topology.ids.index(peer_id)
+    setup = Setup(topology, peer_id, out, given, local_index=index, emulated=True)
     try:
         node = run_networked(setup, leaving, watch, partial(reporter.send, "error"), Timed.DEVICES)
     except DasgdError as error:

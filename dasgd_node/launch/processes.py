@@ -42,6 +42,7 @@ def launch(
     out: Path,
     leaving: threading.Event,
     watch: Watch,
+    start_from: Path | None = None,
 ) -> dict[str, Any]:
     """Run all peers to the end and return the run's summary. Setting `leaving` interrupts."""
     began = time.monotonic()
@@ -49,7 +50,7 @@ def launch(
     with localised(topology, out) as local:
         brood = _Brood(local)
         try:
-            brood.start(out)
+            brood.start(out, start_from)
             brood.tend(leaving, watch)
         finally:
             brood.kill()
@@ -93,11 +94,11 @@ class _Brood:
             peer: pb.StatusReply(peer=peer, state="starting") for peer in topology.ids
         }
 
-    def start(self, out: Path) -> None:
+    def start(self, out: Path, start_from: Path | None) -> None:
         self._out = out
         for peer in self._topology.ids:
             ours, theirs = self._context.Pipe(duplex=False)
-            arguments = self._topology, peer, out, theirs, self._leave_all
+            arguments = self._topology, peer, out, start_from, theirs, self._leave_all
             process = self._context.Process(target=_enter, args=arguments, name=peer)
             process.start()
             theirs.close()

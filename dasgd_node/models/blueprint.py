@@ -12,10 +12,12 @@ import torch
 from filelock import FileLock
 from torch import Tensor, nn
 
+from dasgd_node.data.card import CARD, Card
 from dasgd_node.data.factories import load_function
 from dasgd_node.data.seeds import seed_everything
 from dasgd_node.errors import InputError, blaming
 from dasgd_node.models.built_in import Shape, named_model
+from dasgd_node.models.growing import with_classes, with_inputs
 from dasgd_node.models.normalisation import match_saved_norms
 from dasgd_node.models.pretrained import Pretrained
 from dasgd_node.topology.fields import suggestion
@@ -30,7 +32,14 @@ _SIZES = ("shape", "outputs")
 class Blueprint:
     """Reads all that the model needs at once, and builds it when the data's sizes are known."""
 
-    def __init__(self, spec: Model, folder: Path, given: nn.Module | None = None) -> None:
+    def __init__(
+        self,
+        spec: Model,
+        folder: Path,
+        given: nn.Module | None = None,
+        start_from: Path | None = None,
+    ) -> None:
+        """The model in the peer's folder `start_from` outranks the weights that `spec` names."""
         self._spec, self._given = spec, given
         if given is None and spec.name == GIVEN:
             raise InputError("`model: given` is for the Python API; name a model or a factory")
@@ -43,11 +52,23 @@ class Blueprint:
         ]
         self.needs_sizes = given is None and (self._factory is None or bool(self._asked))
         self._pretrained = Pretrained(spec, folder) if spec.from_hub and given is None else None
-        self._weights = None
-        if spec.weights:
-            self._weights = read_weights(folder / Path(spec.weights).expanduser())
+        self._weights: Mapping[str, Tensor] | None = None
+        self._origin = f"the pretrained {spec.name}"
+        # The card of the run that the weights are from, if it lies beside them.
+        self.earlier: Card | None = None
+        if start_from or spec.weights:
+            named = folder / Path(spec.weights or "").expanduser()
+            path = start_from / Path(CARD).with_suffix(".safetensors") if start_from else named
+            self._weights, self._origin = read_weights(path), str(path)
+            if (card := path.with_suffix(".json")).name == CARD and card.exists():
+                self.earlier = Card.read(card.parent)
         elif spec.pretrained and not spec.from_hub:
             self._weights = pretrained_weights(str(spec.name))
+
+    @property
+    def grows(self) -> bool:
+        """Whether the model is built to fit both the data's inputs and its classes."""
+        return self.needs_sizes and (self._factory is None or len(self._asked) == len(_SIZES))
 
     @property
     def files(self) -> dict[str, bytes]:
@@ -61,6 +82,24 @@ class Blueprint:
         outputs: int | None = None,
         preprocessing: Mapping[str, Any] | None = None,
     ) -> nn.Module:
+        preprocessing = preprocessing or {}
+        sources = self._input_sources(preprocessing)
+        wider = self._fresh(seed, [len(sources) + 1], outputs, preprocessing) if sources else None
+        model = self._fresh(seed, shape, outputs, preprocessing)
+        if (saved := self._weights) is not None:
+            own = model.state_dict(keep_vars=True)
+            if wider:
+                saved = with_inputs(saved, own, wider.state_dict(), sources)
+            if classes := self._class_sources(preprocessing, outputs):
+                head = _last_layer(model)
+                saved = with_classes(saved, {n: t for n, t in own.items() if t in head}, classes)
+            load_weights(model, saved, self._origin)
+        freeze(model, self._spec.freeze or [])
+        return model
+
+    def _fresh(
+        self, seed: int, shape: Shape | None, outputs: int | None, preprocessing: Mapping[str, Any]
+    ) -> nn.Module:
         spec, model = self._spec, self._given
         seed_everything(seed)
         if self._factory:
@@ -70,13 +109,36 @@ class Blueprint:
             if not isinstance(model, nn.Module):
                 raise InputError(f"{spec.factory} must return an nn.Module")
         elif self._pretrained:
-            model = self._pretrained.build(shape, outputs, preprocessing or {})
+            model = self._pretrained.build(shape, outputs, preprocessing)
         elif model is None:
             model = named_model(str(spec.name), shape, outputs)
-        if self._weights is not None:
-            load_weights(model, self._weights, spec.weights or f"the pretrained {spec.name}")
-        freeze(model, spec.freeze or [])
         return model
+
+    def _input_sources(self, preprocessing: Mapping[str, Any]) -> list[int]:
+        """Each input's place in the earlier run's model, if both models read tables."""
+        both = [preprocessing.get("inputs"), self.earlier and self.earlier.inputs]
+        if not (self.grows and all(inputs and inputs.get("kind") == "table" for inputs in both)):
+            return []
+        # Only tables need Arrow.
+        from dasgd_node.data.table_encoding import TableEncoding
+
+        with blaming(f"the {CARD} beside {self._origin} is damaged"):
+            now, then = map(TableEncoding.model_validate, both)
+        return now.sources_in(then)
+
+    def _class_sources(self, preprocessing: Mapping[str, Any], outputs: int | None) -> list[int]:
+        """Each class's place in the earlier run's model, if they have any in common."""
+        if not (self.earlier and self.grows and outputs) or self.earlier.regression:
+            return []
+        now, then = preprocessing.get("classes"), self.earlier.classes
+        if not (now and then):
+            known = 0 if now or then else self.earlier.outputs or 0
+            places = [place if place < known else -1 for place in range(outputs)]
+        else:
+            from dasgd_node.data.words import places_among
+
+            places = places_among(now, then, (preprocessing.get("inputs") or {}).get("match_case"))
+        return places if max(places) >= 0 else []
 
 
 def read_weights(path: Path) -> dict[str, Tensor]:

@@ -146,6 +146,9 @@ class Node:
         self._task = self._new_task(setup.given)
         if tally:
             tally.note_data(self._task.data_names())
+            if tally.budget.split_again:
+                changed = "its data has changed or its folder was lost since the run began"
+                self._journal.say(f"{changed}, so it gives no held-out scores", warn=True)
 
     def _new_task(self, given: Given) -> Task:
         setup, secret = self._setup, self._tally.secret if self._tally else None
@@ -208,7 +211,7 @@ class Node:
         known = self.replica.state.ledger.spec if self.replica else None
         spec = meeting.share_spec(gate, notes, self._task, known)
         replica = self.replica if self.replica and spec == known else self._build(spec)
-        begun = meeting.catch_up(group, gate, notes, replica)
+        begun = meeting.catch_up(group, gate, notes, replica, self._task.continues)
         self._handshake.run = replica.state.ledger.run
         if tally:
             tally.note_run(replica.state.ledger.run)

@@ -105,19 +105,23 @@ def share_spec(gate: Gate, notes: Notes, task: Task, known: DataSpec | None) -> 
     return specs[-1]
 
 
-def catch_up(group: Group, gate: Gate, notes: Notes, replica: Replica) -> bool:
+def catch_up(group: Group, gate: Gate, notes: Notes, replica: Replica, continues: bool) -> bool:
     """Bring every member to one state. True if all had it already, and had begun on it.
 
-    A new run is the first member's state, since seeds draw differently on other hardware.
+    A new run is one member's state, since seeds draw differently on other hardware. That is the
+    first whose model `continues` an earlier run's, or else the first of all.
     """
     flat, ahead = replica.learner.flat, furthest(notes)
-    own = flat.layout_digest, flat.frozen.digest()
-    models = all_gather(group, "model", own, tuple[str, str])
-    first = (ahead or group.members)[0]
+    own = flat.layout_digest, flat.frozen.digest(), continues
+    models = all_gather(group, "model", own, tuple[str, str, bool])
+    heirs = [peer for peer, model in models.items() if model[2]]
+    first = (ahead or heirs or group.members)[0]
     if flat.layout_digest != models[first][0]:
         raise InputError(f"its model's shapes differ from those of {first}")
-    alike = len(set(models.values())) == 1
-    rounded = set() if alike else _compare_frozen(group, flat.frozen.outlines(), ahead)
+    rounded: set[str] = set()
+    if len({model[:2] for model in models.values()}) > 1:
+        lacking = [peer for peer in notes if heirs and peer not in heirs and not notes[peer].run]
+        rounded = _compare_frozen(group, flat.frozen.outlines(), ahead, heirs, lacking)
     if not ahead and first == group.me:
         _name_run(group, replica, token_hex(8))
     if len(holders := ahead or [first]) == len(notes):
@@ -151,18 +155,24 @@ def catch_up(group: Group, gate: Gate, notes: Notes, replica: Replica) -> bool:
     return False
 
 
-def _compare_frozen(group: Group, own: Outlines, ahead: list[str]) -> set[str]:
-    """Refuse other frozen weights, and return the names of those that differ only by rounding."""
+def _compare_frozen(
+    group: Group, own: Outlines, ahead: list[str], heirs: list[str], lacking: list[str]
+) -> set[str]:
+    """Refuse other frozen weights, and return the names of those to be sent.
+
+    Those differ only by rounding, or are an earlier run's that the peers `lacking` do not hold.
+    """
     peers = all_gather(group, "frozen", own, Outlines)
     kinds = Counter(repr(outlines) for outlines in peers.values())
-    usual = ahead[0] if ahead else max(peers, key=lambda peer: kinds[repr(peers[peer])])
+    usual = (ahead or heirs or [max(peers, key=lambda peer: kinds[repr(peers[peer])])])[0]
     rounded, odd = set(), {}
     for name, (built, norm, signed) in peers[usual].items():
         for peer, outlines in peers.items():
             theirs = outlines.get(name, (built, norm, signed))
-            if max(abs(theirs[1] - norm), abs(theirs[2] - signed)) > ROUNDING * norm:
+            apart = max(abs(theirs[1] - norm), abs(theirs[2] - signed)) > ROUNDING * norm
+            if apart and peer not in lacking:
                 odd[peer] = name
-            elif theirs[0] != built:
+            elif apart or theirs[0] != built:
                 rounded.add(name)
     if odd:
         _refuse(

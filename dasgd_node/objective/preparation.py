@@ -272,6 +272,11 @@ def guess_trained_output(model: PreparedModel, setting: Setting) -> None:
             rescaling.unfold()
 
 
+def take_trained_output(model: PreparedModel, setting: Setting) -> None:
+    if model.rescaling:
+        model.rescaling.unfold()
+
+
 def track_batchnorm(model: PreparedModel, setting: Setting) -> None:
     _take_over_batchnorm(model, setting.trace, shifted=False)
 
@@ -335,6 +340,12 @@ PRIVATE: tuple[Pass, ...] = (
     guess_trained_output,
     track_batchnorm,
 )
+
+
+def continuing(passes: tuple[Pass, ...]) -> tuple[Pass, ...]:
+    """For an earlier run's regression, which is known to answer in the target's units."""
+    guesses = keep_trained_output, guess_trained_output
+    return tuple(take_trained_output if each in guesses else each for each in passes)
 
 
 def labels_of(spec: DataSpec, training: Training) -> Labels:

@@ -5,6 +5,7 @@ import logging
 import math
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,7 @@ from torch.utils._pytree import tree_leaves
 from dasgd_node.data.batches import Batch, Samples, held_out_rows, in_chunks, secretly_held_out_rows
 from dasgd_node.data.card import CARD, CODE, OWN_CLASSES, Card, format_for
 from dasgd_node.data.catalogue import read_source
+from dasgd_node.data.earlier import EarlierRun, finished_folder
 from dasgd_node.data.factories import load_function, sources_of
 from dasgd_node.data.noisy_counts import as_private
 from dasgd_node.data.people import People
@@ -45,6 +47,7 @@ from dasgd_node.objective.preparation import (
     FEW_ROWS,
     PRIVATE,
     TUNED,
+    continuing,
     labels_of,
     made_up,
 )
@@ -71,6 +74,8 @@ class Given:
     loss: Measure | None = None
     metric: Metrics = None
     step: StepFunction | None = None
+    # A finished run, whose model this one starts from.
+    start_from: Path | None = None
 
 
 class Task:
@@ -100,7 +105,10 @@ class Task:
         # A model that was built for the data's sizes, until a Learner takes it.
         self._sized: nn.Module | None = None
         self._loss, self._step = _loss_and_step(topology, given)
-        self._blueprint = Blueprint(topology.model, topology.folder, given.model)
+        start = given.start_from and finished_folder(given.start_from, peer_id, bool(secret))
+        self._blueprint = Blueprint(topology.model, topology.folder, given.model, start)
+        # Whether this peer's model is an earlier run's, which the others then take.
+        self.continues = self._blueprint.earlier is not None
         early = not self._blueprint.needs_sizes
         self._model = self._blueprint.build(topology.training.seed) if early else None
         # Copied now, since the files may be edited while the run goes on.
@@ -296,7 +304,10 @@ class Task:
         spec.batch_size = max(round(spec.allocation.training.rate * sum(people) / len(people)), 1)
 
     def _preprocessing(self, gate: Gate) -> dict[str, Any]:
-        preprocessing = self._source.agree(gate, self._emulated)
+        card, grows = self._blueprint.earlier, self._blueprint.grows
+        own = card and EarlierRun(inputs=card.inputs, classes=card.classes, grows=grows)
+        held = gate.share(Fact.SETTINGS, own, EarlierRun | None).values()
+        preprocessing = self._source.agree(gate, self._emulated, next(filter(None, held), None))
         if self._data.classes and "classes" not in preprocessing:
             return preprocessing | {"classes": by_number(self._data.classes)}
         return preprocessing
@@ -333,6 +344,8 @@ class Task:
             raise InputError(f"the run began {'without' if self._step else 'with'} a `step`")
         step = Step(model, self._step, spec.in_training) if spec.loss in OWN_LOSSES else None
         passes = PRIVATE if spec.private else TUNED if tunes and noisy else AS_WRITTEN
+        if (card := self._blueprint.earlier) and card.regression and _same_target(card, spec):
+            passes = continuing(passes)
         return Learner(model, samples, scores, spec, training, self.device, passes, seed, step)
 
     def _require_about_as_many(self, then: int, now: int) -> None:
@@ -365,6 +378,11 @@ def _loss_and_step(
         loss = load_function(loss, topology.folder)
     step = given.step or (load_function(training.step, topology.folder) if training.step else None)
     return loss, step
+
+
+def _same_target(card: Card, spec: DataSpec) -> bool:
+    """An older card names no target."""
+    return not card.target or card.target.lower() == str(spec.preprocessing.get("target")).lower()
 
 
 def _few_rows(model: nn.Module, data: LocalData, private: bool) -> Batch:

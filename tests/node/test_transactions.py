@@ -160,6 +160,7 @@ def test_all_that_crosses_a_link_is_a_fact_of_the_gate_or_holds_no_data(tmp_path
         document = blobs(checkpoint_every=1e-9) | {"algorithm": name}
         Network(document, tmp_path / name, [(0, "weather", 1, 0)], Timed.LINKS).run()
     facts = {fact.name.lower() for fact in Fact}
-    assert tags - facts == {"progress", "model", "plan", "timed", "padding", "leaving", "saved"}
+    meeting = {"progress", "model", "code", "plan"}
+    assert tags - facts == {*meeting, "timed", "padding", "leaving", "saved"}
     listed = (ROOT / "docs" / "privacy.md").read_text()
     assert [fact for fact in facts if f"| `{fact}` |" not in listed] == []

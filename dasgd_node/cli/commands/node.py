@@ -8,7 +8,7 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
 
-from dasgd_node.cli.arguments import add_out, add_topology, local_address
+from dasgd_node.cli.arguments import add_from, add_out, add_topology, local_address
 from dasgd_node.cli.logs import start_json_logging
 
 if TYPE_CHECKING:
@@ -23,6 +23,7 @@ def configure(parser: ArgumentParser) -> None:
     add_topology(parser)
     parser.add_argument("--id", required=True, help="which peer this device is")
     add_out(parser)
+    add_from(parser)
     for option, what in (("--metrics", "Prometheus metrics"), ("--health", "/healthz and /readyz")):
         parser.add_argument(
             option,
@@ -81,6 +82,7 @@ def _train(
     from dasgd_node.cli.signals import leave_on_signals
     from dasgd_node.node.life import Setup
     from dasgd_node.node.networked import local_peers, run_networked, share_of_threads
+    from dasgd_node.objective.task import Given
 
     nearby = local_peers(topology, arguments.id)
     torch.set_num_threads(share_of_threads(len(nearby)))
@@ -93,5 +95,6 @@ def _train(
             log.info("%s", line(now), extra={"fields": fields_of(now)})
 
     index = nearby.index(arguments.id)
-    setup = Setup(topology, arguments.id, arguments.out, on_metrics=log_progress, local_index=index)
+    given = Given(start_from=arguments.start_from)
+    setup = Setup(topology, arguments.id, arguments.out, given, log_progress, index)
     run_networked(setup, leave_on_signals().is_set, watch)

@@ -2,12 +2,13 @@
 
 from argparse import ArgumentParser, Namespace
 
-from dasgd_node.cli.arguments import add_out, add_topology
+from dasgd_node.cli.arguments import add_from, add_out, add_topology
 
 
 def configure(parser: ArgumentParser) -> None:
     add_topology(parser)
     add_out(parser)
+    add_from(parser)
 
 
 def run(arguments: Namespace) -> None:
@@ -20,8 +21,12 @@ def run(arguments: Namespace) -> None:
     from dasgd_node.launch.simulation import simulate
     from dasgd_node.node.folder import MODEL
     from dasgd_node.node.life import Setup
+    from dasgd_node.objective.task import Given
 
-    setups = [Setup(topology, peer, out, local_index=i) for i, peer in enumerate(topology.ids)]
+    given = Given(start_from=arguments.start_from)
+    setups = [
+        Setup(topology, peer, out, given, local_index=i) for i, peer in enumerate(topology.ids)
+    ]
     with showing_progress() as show:
         summary = simulate(setups, leave_on_signals(), show)
     print_outcome(summary, out / summary["finished_peers"][0] / MODEL)
