@@ -12,6 +12,7 @@ from dasgd_node.data import outcomes
 from dasgd_node.data.card import COX, RECONSTRUCTION
 from dasgd_node.data.cells import Cells, column_key
 from dasgd_node.data.columns import ColumnReader
+from dasgd_node.data.earlier import EarlierRun
 from dasgd_node.data.kinds import holds_numbers
 from dasgd_node.data.noisy_counts import NoisyCounter
 from dasgd_node.data.problems import Problems, TooLittle
@@ -49,8 +50,10 @@ class _OutcomeSource(CsvSource):
         reader = reader if whole.all() else self.reader_of(reader.table.where(whole))
         return reader, Target(reader.table.file, None, values)
 
-    def agree(self, gate: Gate, emulated: bool = False) -> dict[str, Any]:
-        return super().agree(gate, emulated) | {"loss": self.loss}
+    def agree(
+        self, gate: Gate, emulated: bool = False, earlier: EarlierRun | None = None
+    ) -> dict[str, Any]:
+        return super().agree(gate, emulated, earlier) | {"loss": self.loss}
 
     def open(self, preprocessing: dict[str, Any]) -> LocalData:
         return replace(super().open(preprocessing), loss=preprocessing["loss"])
@@ -106,9 +109,11 @@ class SeveralTargetsSource(_OutcomeSource):
         count = len(self.spec.targets)
         return f"{count} labels" if self.loss == "bce" else f"regression on {count} targets"
 
-    def agree(self, gate: Gate, emulated: bool = False) -> dict[str, Any]:
+    def agree(
+        self, gate: Gate, emulated: bool = False, earlier: EarlierRun | None = None
+    ) -> dict[str, Any]:
         names, *_ = gate.share(Fact.SETTINGS, self.spec.targets, list[str]).values()
-        return super().agree(gate, emulated) | {"targets": names}
+        return super().agree(gate, emulated, earlier) | {"targets": names}
 
     def open(self, preprocessing: dict[str, Any]) -> LocalData:
         if preprocessing["loss"] == "bce":

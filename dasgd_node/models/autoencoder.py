@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 from torch import Tensor, nn
@@ -11,7 +10,6 @@ from dasgd_node.data.problems import TooLittle
 from dasgd_node.data.seeds import seed_everything
 from dasgd_node.models.blueprint import Blueprint
 from dasgd_node.models.built_in import Shape
-from dasgd_node.topology.model import Model
 
 # By the built-in model that an autoencoder stands in for, whether it has hidden layers.
 _DEEP = {"linear": False, "logistic": False, "mlp": True, "tabular": True}
@@ -38,27 +36,17 @@ def autoencoder(inputs: int, columns: int, deep: bool) -> nn.Module:
     )
 
 
-class _AutoencoderBlueprint(Blueprint):
-    def build(
-        self,
-        seed: int,
-        shape: Shape | None = None,
-        outputs: int | None = None,
-        preprocessing: Mapping[str, Any] | None = None,
+class AutoencoderBlueprint(Blueprint):
+    """A built-in model as it stands would copy its inputs, so an autoencoder takes its place."""
+
+    def _fresh(
+        self, seed: int, shape: Shape | None, outputs: int | None, preprocessing: Mapping[str, Any]
     ) -> nn.Module:
-        assert outputs and preprocessing
+        if self._given is not None or self._spec.name not in _DEEP or not shape:
+            return super()._fresh(seed, shape, outputs, preprocessing)
         seed_everything(seed)
         columns = len(preprocessing["inputs"]["columns"])
-        self._given = autoencoder(outputs, columns, _DEEP[str(self._spec.name)])
-        return super().build(seed)
-
-
-def blueprint_for(
-    spec: Model, folder: Path, given: nn.Module | None, reconstructs: bool
-) -> Blueprint:
-    """A built-in model as it stands would copy its inputs, so an autoencoder takes its place."""
-    replaced = reconstructs and given is None and spec.name in _DEEP
-    return (_AutoencoderBlueprint if replaced else Blueprint)(spec, folder, given)
+        return autoencoder(math.prod(shape), columns, _DEEP[self._spec.name])
 
 
 class AnomalyScore(nn.Module):

@@ -17,8 +17,8 @@ from dasgd_node.data.hub import ModelFiles, loading
 from dasgd_node.data.source import Examples
 from dasgd_node.errors import InputError, blaming
 from dasgd_node.models.answers import Answers, Quantities, Rule, Threshold, rule_for
-from dasgd_node.models.autoencoder import AnomalyScore, blueprint_for
-from dasgd_node.models.blueprint import read_weights
+from dasgd_node.models.autoencoder import AnomalyScore, AutoencoderBlueprint
+from dasgd_node.models.blueprint import Blueprint, read_weights
 from dasgd_node.models.devices import pick_device, widen
 from dasgd_node.models.normalisation import match_saved_norms
 from dasgd_node.models.pretrained import rebuilt
@@ -61,8 +61,8 @@ class Predictor:
             self.model = rebuilt(self.files, card).eval()
         else:
             with nullcontext() if factory else borrowing(code):
-                given = None if like is None else copied(like)
-                blueprint = blueprint_for(spec, code, given, card.loss == RECONSTRUCTION)
+                kind = AutoencoderBlueprint if card.loss == RECONSTRUCTION else Blueprint
+                blueprint = kind(spec, code, None if like is None else copied(like))
                 model = blueprint.build(0, card.shape, card.outputs, {"inputs": card.inputs})
                 self.model = model.cpu().eval()
         saved = read_weights(weights)

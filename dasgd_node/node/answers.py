@@ -8,6 +8,7 @@ from pydantic import Field
 from torch import Tensor
 
 from dasgd_node.data.batches import Batch
+from dasgd_node.data.card import COX
 from dasgd_node.data.spec import DataSpec
 from dasgd_node.errors import InputError
 from dasgd_node.objective.losses import Labels, answer_in
@@ -24,7 +25,7 @@ TASKS: dict[str, Task] = {
     "cross_entropy": "classes",
     "bce": "labels",
     "mse": "quantities",
-    "cox": "survival",
+    COX: "survival",
 }
 # Answers are counted whenever this many values have come.
 MOST_HELD = 2**22

@@ -65,6 +65,11 @@ def conclude(
             equations.table(evidence.information) if equations and evidence.information else None
         )
     notes = [_metric_note(name, scored) for name in learner.metrics[:8] if scored]
+    if learner.spec.class_weights:
+        notes.append(
+            "Class weights make the probabilities of the heavier classes higher than their true "
+            "chances, and the losses are weighted too."
+        )
     if equations:
         notes += _table_notes(learner, equations, table)
     return Findings(
@@ -99,7 +104,12 @@ def _table_notes(learner: Learner, equations: Equations, table: Coefficients | N
     if table.from_optimum > NEAR_OPTIMUM:
         notes.append(
             f"The coefficients are up to {table.from_optimum:.2g} standard errors from those of "
-            "maximum likelihood; for those, set `batch_size: full`, with no budget, l2 or weights."
+            "maximum likelihood; for those, set `batch_size: full`, with no budget or l2."
+        )
+    if spec.class_weights:
+        notes.append(
+            "The coefficients are those of the weighted likelihood, with robust standard errors. "
+            "The weights shift the intercept."
         )
     if spec.people and sum(spec.people.values()) < 0.9 * sum(spec.samples.values()):
         notes.append("Standard errors take rows as independent, and here people have several.")

@@ -7,7 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from dasgd_node.data.batches import FULL_BATCH_CHUNK, Batch, in_chunks
+from dasgd_node.data.batches import Batch, in_chunks
+from dasgd_node.data.card import COX
 from dasgd_node.data.table_encoding import TableEncoding
 from dasgd_node.node.answers import names_of
 from dasgd_node.objective.learner import Learner
@@ -21,9 +22,13 @@ from dasgd_node.scores.coefficients import (
 )
 from dasgd_node.scores.scorecard import named
 
-# By loss, what a coefficient is the logarithm of. Each has its derivatives in `_of_batch`. One
-# that is no sum over rows, such as Cox's, makes its `Information` from all of a site's batches.
-RATIOS: dict[str, Ratio | None] = {"cross_entropy": "odds ratio", "bce": "odds ratio", "mse": None}
+# By loss, what a coefficient is the logarithm of. Each has its derivatives in `_of_batch`.
+RATIOS: dict[str, Ratio | None] = {
+    "cross_entropy": "odds ratio",
+    "bce": "odds ratio",
+    "mse": None,
+    COX: "hazard ratio",
+}
 
 
 def is_linear(learner: Learner) -> bool:
@@ -53,11 +58,8 @@ class Equations:
             weights = weights[1:] - weights[0] if len(weights) > 1 else weights
             first, *others = named(names_of(spec), len(weights) + 1)
             return cls(learner, [f"{name} vs {first}" for name in others], weights)
-        return cls(
-            learner,
-            named(names_of(spec) or ["target"] * (len(weights) == 1), len(weights)),
-            weights,
-        )
+        lone = [spec.preprocessing.get("event") or "target"] * (len(weights) == 1)
+        return cls(learner, named(names_of(spec) or lone, len(weights)), weights)
 
     def information(self) -> Information | None:
         """Of the rows that this site trained on. None if there are too many terms."""
@@ -67,7 +69,7 @@ class Equations:
         trained = np.ones(len(samples.examples), bool)
         for batch in samples.held_out():
             trained[batch.rows] = False
-        batches = in_chunks(samples.examples, np.flatnonzero(trained), FULL_BATCH_CHUNK)
+        batches = in_chunks(samples.examples, np.flatnonzero(trained), samples.full_batch_chunk)
         return reduce(Information.merged, map(self._of_batch, batches))
 
     def table(self, information: Information) -> Coefficients:
@@ -90,14 +92,21 @@ class Equations:
         target, values = batch.target, inputs @ torch.from_numpy(self.weights).T
         if loss == "mse":
             return Information.of(inputs.numpy(), (values - target.view_as(values)).numpy(), None)
+        if loss == COX:
+            return Information.of_stratum(inputs.numpy(), values[:, 0].numpy(), *target.numpy().T)
+        weighted = self.learner.spec.class_weights
+        by_class = torch.tensor(weighted or [[1.0] * (count + 1)], dtype=torch.float64)
         if loss == "bce":
             chances, target = values.sigmoid(), target.view_as(values).double()
+            weights = by_class[:, 0].lerp(by_class[:, 1], target)
             curvatures = torch.diag_embed(chances * (1 - chances))
         else:
             assert self.learner.model.labels is not None
             target = self.learner.model.labels(target.flatten())
             inputs, values, target = (part[target >= 0] for part in (inputs, values, target))
             chances = nn.functional.pad(values, (1, 0)).softmax(1)[:, 1:]
+            weights = by_class[0, target, None]
             target = (target[:, None] == torch.arange(1, count + 1)).double()
             curvatures = torch.diag_embed(chances) - chances[:, :, None] * chances[:, None]
-        return Information.of(inputs.numpy(), (chances - target).numpy(), curvatures.numpy())
+        residuals, curvatures = weights * (chances - target), weights[..., None] * curvatures
+        return Information.of(inputs.numpy(), residuals.numpy(), curvatures.numpy(), bool(weighted))

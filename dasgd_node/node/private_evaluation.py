@@ -26,6 +26,10 @@ from dasgd_node.scores.scorecard import MOST_CURVES, Rows
 Sizes = tuple[Annotated[int, Field(ge=0, le=MOST_CURVES)], Rows]
 _NO_RANGE = "Under privacy this loss is not released, since its range is not known."
 _SPENT = "Faults voided the final scores, and the budget allows no further try."
+_IN_DEVIATIONS = (
+    "The RMSE is over all targets, each in its own deviations, so guessing gives about 1. "
+    "Each site's own scores.json has its scores by target."
+)
 _NO_TABLE = (
     "Under privacy there is no table of coefficients: their errors need the Hessian, which the "
     "budget does not cover, and they would leave out the noise of training."
@@ -85,6 +89,7 @@ class PrivateEvaluator(Evaluator):
         # Only the number of people who are held out is a secret.
         public = sum(tested for _, tested in sizes.values()) if rows == "test set" else None
         notes = [] if card else [_SPENT if scoring else _NO_RANGE]
+        notes += [_IN_DEVIATIONS] * bool(card and spec.target_scales)
         return Findings(
             samples=public or (card.samples if card else None),
             scored_on=rows,

@@ -1,8 +1,9 @@
 """What a model would score that ignores its input: the classes' shares, or the targets' mean."""
 
+import itertools
 import math
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
 import torch
@@ -10,7 +11,9 @@ from pydantic import BaseModel, ConfigDict, NonNegativeFloat, NonNegativeInt, Po
 from torch import Tensor
 
 from dasgd_node.data.batches import Batch
+from dasgd_node.data.card import COX
 from dasgd_node.data.spec import DataSpec
+from dasgd_node.objective.cox import EQUAL_RISKS
 from dasgd_node.objective.losses import Labels
 
 # A target with more values than this is guessed by one mean for all of them.
@@ -63,7 +66,7 @@ class TargetCounts(BaseModel):
     def of(cls, target: object, spec: DataSpec, read: Labels | None) -> "TargetCounts":
         if not isinstance(target, Tensor) or not target.numel() or not target.isfinite().all():
             return cls(whole=False)
-        if spec.scored_as in ("mse", "bce"):
+        if spec.scored_as in ("mse", "bce", COX):
             narrow = target.ndim == 2 and target.shape[1] <= MOST_COLUMNS
             columns = (target if narrow else target.reshape(-1, 1)).cpu().double()
             variances, means = torch.var_mean(columns, 0, correction=0)
@@ -97,14 +100,20 @@ class TargetCounts(BaseModel):
         """None where the targets do not differ, so that no model could do better."""
         if len(self.classes) > 1:
             count = sum(self.classes.values())
-            shares = [part / count for part in self.classes.values()]
-            return Guess.of_classes(_entropy(shares), max(shares), count)
+            shares = {label: part / count for label, part in self.classes.items()}
+            loss = _entropy(shares, spec.class_weights[0] if spec.class_weights else [])
+            return Guess.of_classes(loss, max(shares.values()), count)
         if not any(self.variances):
             return None
         width = len(self.means)
+        if spec.loss == COX:
+            any_event = self.means[1] > 0
+            return Guess(EQUAL_RISKS, LUCKY_LIKELIHOOD / self.rows) if any_event else None
         if spec.loss == "mse":
-            return Guess.of_quantity(sum(self.variances) / width, self.rows)
-        loss = sum(_entropy([share, 1 - share]) for share in self.means) / width
+            pairs = zip(self.variances, spec.target_scales or [1.0] * width, strict=True)
+            return Guess.of_quantity(sum(v / (s * s) for v, s in pairs) / width, self.rows)
+        labels = zip(self.means, itertools.cycle(spec.class_weights or [[]]))
+        loss = sum(_entropy({0: 1 - share, 1: share}, weights) for share, weights in labels) / width
         accuracy = sum(min(max(share, 1 - share), 1) for share in self.means) / width
         return Guess.of_classes(loss, accuracy, self.rows * width)
 
@@ -122,5 +131,8 @@ class TargetCounter:
             yield batch
 
 
-def _entropy(shares: Iterable[float]) -> float:
-    return -sum(share * math.log(share) for share in shares if share > 0)
+def _entropy(shares: Mapping[int, float], weights: list[float]) -> float:
+    """The loss of the best constant answer. Classes past the end of `weights` weigh 1."""
+    masses = [share * (weights[c] if c < len(weights) else 1) for c, share in shares.items()]
+    whole = sum(masses)
+    return -sum(mass * math.log(mass / whole) for mass in masses if mass > 0)

@@ -13,9 +13,11 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
+from dasgd_node.data.card import COX, RECONSTRUCTION
 from dasgd_node.data.factories import load_function
 from dasgd_node.data.spec import OWN_LOSSES
 from dasgd_node.errors import InputError
+from dasgd_node.objective.cox import cox_loss
 
 Measure = Callable[[Any, Any], Any]
 Metrics = str | Measure | Mapping[str, str | Measure] | None
@@ -81,23 +83,38 @@ def _classes_second(output: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
     return output, target.long()
 
 
-def cross_entropy(output: Tensor, target: Tensor) -> Tensor:
+def cross_entropy(output: Tensor, target: Tensor, weights: Tensor | None = None) -> Tensor:
+    """A mean over labels also with `weights`, so that batches and peers average to the whole."""
     output, target = _classes_second(output, target)
+    if weights is not None:
+        weights = functional.pad(weights[0], (0, output.shape[1] - weights.shape[1]), value=1)
     if target.is_floating_point():
-        return functional.cross_entropy(output, target)
+        return functional.cross_entropy(output, target, weights)
     # PyTorch's own mean is NaN for a batch whose labels are all the ignored -100.
     counted = (target >= 0).sum().clamp_min(1)
-    return functional.cross_entropy(output, target, reduction="sum") / counted
+    return functional.cross_entropy(output, target, weights, reduction="sum") / counted
 
 
-def mse(output: Tensor, target: Tensor) -> Tensor:
+def mse(output: Tensor, target: Tensor, scales: Tensor | float | None = None) -> Tensor:
+    """With `scales`, each target's error is measured in its own."""
     output = answer_in(output)
-    return functional.mse_loss(output, _like(output, target))
+    if scales is None:
+        return functional.mse_loss(output, _like(output, target))
+    return ((output - _like(output, target)) / scales).square().mean()
 
 
-def bce(output: Tensor, target: Tensor) -> Tensor:
+def bce(output: Tensor, target: Tensor, weights: Tensor | None = None) -> Tensor:
+    """`weights` has those of no and of yes, for all labels or for each."""
     output = answer_in(output)
-    return functional.binary_cross_entropy_with_logits(output, _like(output, target))
+    target = _like(output, target)
+    if weights is None:
+        return functional.binary_cross_entropy_with_logits(output, target)
+    no, yes = weights.T
+    return functional.binary_cross_entropy_with_logits(output, target, no, pos_weight=yes / no)
+
+
+def cox(output: Tensor, target: Tensor) -> Tensor:
+    return cox_loss(answer_in(output), target)
 
 
 def class_accuracy(output: Tensor, target: Tensor) -> Tensor:
@@ -115,6 +132,8 @@ _BUILT_IN: dict[str, dict[str, Measure]] = {
     "cross_entropy": {"loss": cross_entropy, "accuracy": class_accuracy},
     "bce": {"loss": bce, "accuracy": sign_accuracy},
     "mse": {"loss": mse},
+    COX: {"loss": cox},
+    RECONSTRUCTION: {"loss": mse},
 }
 
 
@@ -133,7 +152,7 @@ def reading_labels(
         return measured
 
     built_in = _BUILT_IN["cross_entropy"].values()
-    return {name: fitted(f) if f in built_in else f for name, f in scores.items()}
+    return {name: fitted(f) if getattr(f, "func", f) in built_in else f for name, f in scores.items()}
 
 
 def measures(
@@ -234,7 +253,8 @@ class Rescaling:
 
     layer: nn.Linear
     mean: Tensor
-    scale: float
+    # One for all outputs, or one for each.
+    scale: Tensor | float
 
     @classmethod
     def fitting(
@@ -256,17 +276,29 @@ class Rescaling:
             return cls(layer, centre * 0, float((centre.square().mean() + scale**2).sqrt()))
         return cls(layer, centre, scale)
 
+    @classmethod
+    def by_output(
+        cls, layer: nn.Linear | None, means: list[float], scales: Tensor
+    ) -> "Rescaling | None":
+        if layer is None or layer.out_features != len(means) or not layer.weight.requires_grad:
+            return None
+        centre = scales.new_tensor(means)
+        if layer.bias is None or not layer.bias.requires_grad:
+            return cls(layer, centre * 0, centre.hypot(scales))
+        return cls(layer, centre, scales)
+
     def restored(self, output: Tensor) -> Tensor:
         return output * self.scale + self.mean
 
     def folded(self) -> dict[Tensor, Tensor]:
         """The layer's parameters as they must be for it to give the target's own units."""
         weight, bias = self.layer.weight, self.layer.bias
-        return {weight: weight * self.scale} | ({} if bias is None else {bias: self.restored(bias)})
+        scaled = {weight: (weight.T * self.scale).T}
+        return scaled | ({} if bias is None else {bias: self.restored(bias)})
 
     @torch.no_grad()
     def unfold(self) -> None:
         """Rewrite a layer that already gives the target's own units."""
-        self.layer.weight.div_(self.scale)
+        self.layer.weight.T.div_(self.scale)
         if self.layer.bias is not None:
             self.layer.bias.sub_(self.mean).div_(self.scale)

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from dasgd_node.data.batches import Batch, Samples, Splitter
+from dasgd_node.data.card import COX
 from dasgd_node.data.seeds import seed_torch
 from dasgd_node.data.spec import DataSpec
 from dasgd_node.errors import InputError, blaming
@@ -229,6 +230,23 @@ def shrink_heavy_batches(model: PreparedModel, setting: Setting) -> None:
         setting.trial = model.placed(setting.samples.trial())
 
 
+def weigh_classes(model: PreparedModel, setting: Setting) -> None:
+    if weights := setting.spec.class_weights:
+        _adjust_loss(model, weights=torch.tensor(weights, dtype=model.dtype, device=model.device))
+
+
+@torch.no_grad()
+def compare_risks(model: PreparedModel, setting: Setting) -> None:
+    """A Cox loss needs a full batch in one piece. A shift of all risks leaves it as it is, so the
+    last bias would only wander."""
+    if setting.spec.loss != COX:
+        return
+    setting.samples.full_batch_chunk = len(setting.samples.examples)
+    layer = setting.trace.output_layer
+    if layer is not None and layer.bias is not None and layer.bias.requires_grad:
+        model.flat.hold(layer.bias.zero_())
+
+
 def read_labels(model: PreparedModel, setting: Setting) -> None:
     spec = setting.spec
     if spec.scored_as != "cross_entropy":
@@ -245,12 +263,20 @@ def read_labels(model: PreparedModel, setting: Setting) -> None:
 @torch.no_grad()
 def rescale_targets(model: PreparedModel, setting: Setting) -> None:
     spec, trial = setting.spec, setting.few_rows
-    if not spec.target_mean:
+    if not spec.target_mean or spec.target_scales:
         return
     rescaling = Rescaling.fitting(setting.trace.output_layer, spec.target_mean, spec.target_scale)
     if rescaling and trial.through(model.module).numel() == trial.target.numel():
         model.rescaling = rescaling
-        model.loss_unit = rescaling.scale ** (2 if spec.loss == "mse" else 1)
+        model.loss_unit = float(rescaling.scale) ** (2 if spec.loss == "mse" else 1)
+
+
+def scale_each_target(model: PreparedModel, setting: Setting) -> None:
+    """Several columns count alike, whatever their units. That is the loss, under any method."""
+    if (spec := setting.spec).target_scales:
+        scales = torch.tensor(spec.target_scales, dtype=model.dtype, device=model.device)
+        _adjust_loss(model, scales=scales)
+        model.rescaling = Rescaling.by_output(setting.trace.output_layer, spec.target_mean, scales)
 
 
 @torch.no_grad()
@@ -258,7 +284,7 @@ def keep_trained_output(model: PreparedModel, setting: Setting) -> None:
     """A model that was trained before already answers in the target's units."""
     if not (rescaling := model.rescaling):
         return
-    if mse(_trial_output(model, setting), setting.trial.target) < 0.5 * rescaling.scale**2:
+    if mse(_trial_output(model, setting), setting.trial.target, rescaling.scale) < 0.5:
         rescaling.unfold()
 
 
@@ -270,6 +296,11 @@ def guess_trained_output(model: PreparedModel, setting: Setting) -> None:
         standardised = (output - rescaling.mean) / rescaling.scale
         if output.square().mean() > max(1.0, float(standardised.square().mean())):
             rescaling.unfold()
+
+
+def take_trained_output(model: PreparedModel, setting: Setting) -> None:
+    if model.rescaling:
+        model.rescaling.unfold()
 
 
 def track_batchnorm(model: PreparedModel, setting: Setting) -> None:
@@ -307,7 +338,11 @@ AS_WRITTEN: tuple[Pass, ...] = (
     take_trial_batch,
     keep_frozen_narrow,
     trace_and_flatten,
+    weigh_classes,
+    compare_risks,
     read_labels,
+    scale_each_target,
+    keep_trained_output,
     track_batchnorm,
 )
 # Changes the arithmetic where that trains faster or better.
@@ -317,8 +352,11 @@ TUNED: tuple[Pass, ...] = (
     keep_frozen_narrow,
     trace_and_flatten,
     shrink_heavy_batches,
+    weigh_classes,
+    compare_risks,
     read_labels,
     rescale_targets,
+    scale_each_target,
     keep_trained_output,
     shift_batchnorm,
     try_bfloat16,
@@ -332,9 +370,16 @@ PRIVATE: tuple[Pass, ...] = (
     trace_and_flatten,
     read_labels,
     rescale_targets,
+    scale_each_target,
     guess_trained_output,
     track_batchnorm,
 )
+
+
+def continuing(passes: tuple[Pass, ...]) -> tuple[Pass, ...]:
+    """For an earlier run's regression, which is known to answer in the target's units."""
+    guesses = keep_trained_output, guess_trained_output
+    return tuple(take_trained_output if each in guesses else each for each in passes)
 
 
 def labels_of(spec: DataSpec, training: Training) -> Labels:
@@ -353,6 +398,10 @@ def made_up(batch: Batch) -> Batch:
         return torch.ones_like(leaf)
 
     return replace(batch.mapped(like), reread=None)
+
+
+def _adjust_loss(model: PreparedModel, **keywords: Any) -> None:
+    model.measures = {**model.measures, "loss": partial(model.measures["loss"], **keywords)}
 
 
 def _placed(measure: Measure, model: PreparedModel) -> Measure:

@@ -34,7 +34,8 @@ def _sites(run: Run, findings: Findings) -> Table:
     keys = [key for each in cards for key in leading(each) if key != "balanced_accuracy"]
     keys += [key for key in _GUESSES if any(key in each.scores for each in cards)]
     keys += [key for site in sites.values() for key in site.means]
-    keys = list(dict.fromkeys(keys))
+    several = any(each.has_several_targets for each in cards)
+    keys = [key for key in dict.fromkeys(keys) if not (several and key == "baseline_rmse")]
 
     def row(name: str, site: Site, rows: str) -> list[str]:
         return [name, rows, f"{site.samples:,}", *(site_score(site, key) for key in keys)]

@@ -38,6 +38,8 @@ class Information(Message):
     hessian: Array
     # For least squares, each equation's squared errors. The slopes are then for a variance of 1.
     squares: Array | None = None
+    # Where rows have weights, the sum of each one's gradient times itself, for robust errors.
+    spread: Array | None = None
 
     @model_validator(mode="after")
     def _is_whole(self) -> Self:
@@ -47,45 +49,74 @@ class Information(Message):
         require_shape(self.hessian, terms, terms)
         if self.squares is not None:
             require_shape(self.squares, len(self.gradient))
+        if self.spread is not None:
+            require_shape(self.spread, terms, terms)
         return self
 
     @classmethod
     def of(
-        cls, inputs: np.ndarray, residuals: np.ndarray, curvatures: np.ndarray | None
+        cls,
+        inputs: np.ndarray,
+        residuals: np.ndarray,
+        curvatures: np.ndarray | None,
+        weighted: bool = False,
     ) -> "Information":
         """From each row's first and second derivatives by the equations' values.
 
         `inputs` begins with a column of ones. Least squares has no `curvatures`.
         """
-        count = residuals.shape[1]
         if curvatures is None:
-            hessian = np.kron(np.eye(count), inputs.T @ inputs)
+            hessian = np.kron(np.eye(residuals.shape[1]), inputs.T @ inputs)
         else:
-            hessian = np.block(
-                [
-                    [(inputs.T * curvatures[:, a, b]) @ inputs for b in range(count)]
-                    for a in range(count)
-                ]
-            )
+            hessian = _blocks(inputs, curvatures)
         return cls(
             rows=len(inputs),
             present=(inputs != 0).sum(0),
             gradient=residuals.T @ inputs,
             hessian=hessian,
             squares=np.square(residuals).sum(0) if curvatures is None else None,
+            spread=_blocks(inputs, residuals[..., None] * residuals[:, None]) if weighted else None,
+        )
+
+    @classmethod
+    def of_stratum(
+        cls, inputs: np.ndarray, risks: np.ndarray, times: np.ndarray, events: np.ndarray
+    ) -> "Information":
+        """Of Cox's partial likelihood over all of one stratum's rows, with Breslow's ties."""
+        order, present = np.argsort(-times, kind="stable"), (inputs != 0).sum(0)
+        # A shift changes nothing, and this one makes exact zeros of what is the same in all rows.
+        inputs, earliness, events = inputs[order] - inputs[0], -times[order], events[order]
+        hazards = np.exp((risks[order] - risks.max()).clip(-600))
+        ends = earliness.searchsorted(earliness, "right") - 1
+        at_risk = hazards.cumsum()[ends]
+        means = (hazards[:, None] * inputs).cumsum(0)[ends[events > 0]] / at_risk[events > 0, None]
+        # Each row's expected events, from all those up to its own time.
+        expected = hazards * (events / at_risk)[::-1].cumsum()[::-1][earliness.searchsorted(earliness)]
+        return cls(
+            rows=len(inputs),
+            present=present,
+            gradient=(expected - events)[None] @ inputs,
+            hessian=(inputs.T * expected) @ inputs - means.T @ means,
         )
 
     def merged(self, other: "Information") -> "Information":
-        squares = None
-        if self.squares is not None and other.squares is not None:
-            squares = added(self.squares, other.squares)
+        def of_both(one: np.ndarray | None, two: np.ndarray | None) -> np.ndarray | None:
+            return None if one is None or two is None else added(one, two)
+
         return Information(
             rows=self.rows + other.rows,
             present=added(self.present, other.present),
             gradient=added(self.gradient, other.gradient),
             hessian=added(self.hessian, other.hessian),
-            squares=squares,
+            squares=of_both(self.squares, other.squares),
+            spread=of_both(self.spread, other.spread),
         )
+
+
+def _blocks(inputs: np.ndarray, factors: np.ndarray) -> np.ndarray:
+    """For each two equations, the sum of the rows' outer products times their factors."""
+    count = range(factors.shape[1])
+    return np.block([[(inputs.T * factors[:, a, b]) @ inputs for b in count] for a in count])
 
 
 @dataclass(frozen=True)
@@ -152,7 +183,10 @@ def coefficients(
     design, units = np.kron(each, design), np.kron(each, units)
     covariance, undecided = _inverse(design @ information.hessian @ design.T)
     values = units @ (weights @ contrasts.T).ravel()
-    errors = np.sqrt(np.diag(units @ covariance @ units.T).clip(0))
+    robust = covariance
+    if information.spread is not None:
+        robust = covariance @ design @ information.spread @ design.T @ covariance
+    errors = np.sqrt(np.diag(units @ robust @ units.T).clip(0))
     steps = units @ covariance @ design @ information.gradient.ravel()
     known = (np.abs(units) @ undecided == 0) & (errors > 0)
     freedom = math.inf

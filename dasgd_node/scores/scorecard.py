@@ -11,6 +11,8 @@ from dasgd_node.scores.estimates import Estimate, Estimates
 # confusion matrix; and no scores at all beyond the loss and the accuracy.
 MOST_CURVES, MOST_CONFUSED, MOST_PARTS = 20, 100, 1024
 CURVE_POINTS = 200
+# The scores that summary.json also has for each target or label.
+_BY_NAME = ("r2", "mae", "rmse", "auroc", "average_precision")
 
 Share = Annotated[float, Field(ge=0, le=1)]
 Rows = Annotated[int, Field(ge=0, le=LARGEST_COUNT)]
@@ -43,7 +45,7 @@ class Part(Message):
 class Scorecard(Message):
     """A score that these rows do not define, such as AUROC for one class, is absent."""
 
-    task: Literal["classes", "labels", "quantities", "survival"]
+    task: Literal["classes", "labels", "quantities", "survival", "anomalies"]
     samples: Rows
     scores: Scored
     parts: list[Part] = Field(default=[], max_length=MOST_PARTS)
@@ -68,9 +70,18 @@ class Scorecard(Message):
         parts = [part.model_copy(update={"curves": None}) for part in self.parts]
         return self.model_copy(update={"parts": parts})
 
+    @property
+    def has_several_targets(self) -> bool:
+        """Or several labels."""
+        return self.task in ("quantities", "labels") and len(self.parts) > 1
+
     def values(self, prefix: str = "test_") -> dict[str, float]:
         """The number of samples and each score's value, under the keys of summary.json."""
         scores = {prefix + name: estimate.value for name, estimate in self.scores.items()}
+        if self.has_several_targets and len(self.parts) <= MOST_CURVES:
+            for part in self.parts:
+                keys = [key for key in _BY_NAME if key in part.scores]
+                scores |= {f"{prefix}{key}_{part.name}": part.scores[key].value for key in keys}
         return {f"{prefix}samples": self.samples} | scores
 
     def as_json(self) -> dict[str, Any]:

@@ -19,6 +19,7 @@ LEADING = {
     "labels": ("auroc", "average_precision", "accuracy"),
     "quantities": ("r2", "mae", "rmse"),
     "survival": ("c_index",),
+    "anomalies": ("auroc", "average_precision"),
 }
 _PERCENTAGES = ("accuracy", "recall", "precision", "event_rate")
 _IN_UNITS = ("mae", "rmse", "baseline_rmse")
@@ -47,7 +48,9 @@ def leading(card: Scorecard) -> list[str]:
     """The names of the scores that suit the task, the most telling first."""
     many = card.task == "classes" and len(card.parts) != 2
     order = ("accuracy", "balanced_accuracy", "auroc") if many else LEADING[card.task]
-    return [key for key in order if key in card.scores]
+    # Errors in different units have no mean to speak of.
+    left_out = _IN_UNITS if card.has_several_targets else ()
+    return [key for key in order if key in card.scores and key not in left_out]
 
 
 def lines(card: Scorecard, rows: str = "rows") -> list[str]:
@@ -69,6 +72,8 @@ def overall(card: Scorecard) -> list[str]:
     scores, keys, found = card.scores, leading(card), []
     if ranks := [key for key in keys if not key.endswith("accuracy")]:
         found.append(_listed(scores, ranks) + _scope(card))
+    if card.task == "survival" and (rate := scores.get("event_rate")):
+        found.append(f"{round(rate.value * card.samples):,} of them had the event")
     if "accuracy" in scores:
         place = 0 if keys[0] == "accuracy" else len(found)
         found.insert(place, _listed(scores, ["accuracy"]) + _baseline(card))
@@ -99,7 +104,9 @@ def _baseline(card: Scorecard) -> str:
 
 
 def _parts(card: Scorecard) -> list[str]:
-    keys = ("r2", "mae") if card.task == "quantities" else ("recall", "precision")
+    keys = ["r2", "mae"] if card.task == "quantities" else ["recall", "precision"]
+    if card.task == "labels" and "auroc" in card.scores:
+        keys.insert(0, "auroc")
     parts = [part for part in card.parts if keys[0] in part.scores]
     more = len(parts) - MOST_LINES
     if more > 0:
