@@ -262,7 +262,10 @@ class CsvSource(RowSource[TableEncoding]):
     def target_uses(self) -> dict[str, str]:
         """How the columns of the target are read, in words."""
         target = self.train.target
-        holds, count = "words" if target.numbers is None else "numbers", len(target.labels.spellings)
+        holds, count = (
+            "words" if target.numbers is None else "numbers",
+            len(target.labels.spellings),
+        )
         return {self.spec.targets[0]: f"the target, with {count:,} different {holds}"}
 
     def quantities(self) -> Iterator[tuple[Cells, np.ndarray]]:

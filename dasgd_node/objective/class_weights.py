@@ -42,7 +42,9 @@ def agree_on_weights(
     sites = gate.share(Fact.CLASSES, _counts(spec, data, Labels(training.ignore_index)), Counts)
     if len({len(counts) for counts in sites.values()}) > 1:
         raise InputError("training.class_weights needs the same number of labels at all peers")
-    totals = [sum(map(Counter, parts), Counter[int]()) for parts in zip(*sites.values(), strict=True)]
+    totals = [
+        sum(map(Counter, parts), Counter[int]()) for parts in zip(*sites.values(), strict=True)
+    ]
     if not isinstance(wanted, Mapping):
         return list(map(_balanced, totals))
     if len(totals) > 1:

@@ -152,7 +152,9 @@ def reading_labels(
         return measured
 
     built_in = _BUILT_IN["cross_entropy"].values()
-    return {name: fitted(f) if getattr(f, "func", f) in built_in else f for name, f in scores.items()}
+    return {
+        name: fitted(f) if getattr(f, "func", f) in built_in else f for name, f in scores.items()
+    }
 
 
 def measures(

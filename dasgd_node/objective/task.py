@@ -394,7 +394,8 @@ def _loss_and_step(
 
 def _same_target(card: Card, spec: DataSpec) -> bool:
     """An older card names no target."""
-    return not card.target or card.target.lower() == str(spec.preprocessing.get("target")).lower()
+    earlier = ", ".join(card.targets) if card.targets else card.target
+    return not earlier or earlier.lower() == str(spec.preprocessing.get("target")).lower()
 
 
 def _few_rows(model: nn.Module, data: LocalData, private: bool) -> Batch:

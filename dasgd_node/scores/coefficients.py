@@ -91,7 +91,9 @@ class Information(Message):
         at_risk = hazards.cumsum()[ends]
         means = (hazards[:, None] * inputs).cumsum(0)[ends[events > 0]] / at_risk[events > 0, None]
         # Each row's expected events, from all those up to its own time.
-        expected = hazards * (events / at_risk)[::-1].cumsum()[::-1][earliness.searchsorted(earliness)]
+        expected = (
+            hazards * (events / at_risk)[::-1].cumsum()[::-1][earliness.searchsorted(earliness)]
+        )
         return cls(
             rows=len(inputs),
             present=present,

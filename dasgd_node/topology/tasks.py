@@ -13,7 +13,9 @@ def require_trainable(data: Data, model: Model, training: Training) -> None:
         key = data.own_loss_key or "several targets"
         raise ValueError(f"data: {model.name} cannot be trained with {key}; use `model: tabular`")
     if data.own_loss_key and (training.loss or training.step):
-        raise ValueError(f"training: {data.own_loss_key} brings its own loss; drop `loss` or `step`")
+        raise ValueError(
+            f"training: {data.own_loss_key} brings its own loss; drop `loss` or `step`"
+        )
     if data.event and training.batch_size == 1:
         raise ValueError("training.batch_size: a Cox loss compares a batch's rows, so 1 is too few")
     if several and training.loss == "cross_entropy":
