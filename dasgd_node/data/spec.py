@@ -12,7 +12,6 @@ from pydantic import BaseModel, ConfigDict
 from torch import Tensor
 
 from dasgd_node.data.batches import held_out_share, in_chunks
-from dasgd_node.data.card import COX
 from dasgd_node.data.datasets import MapDataset
 from dasgd_node.data.moments import Moments, noisy_scales
 from dasgd_node.data.noisy_counts import TARGETS_SHARE, NoisyCounter, noisy_class_count
@@ -296,7 +295,7 @@ def agreed_spec(
         shape=shape,
         outputs=max(peer.outputs or 0 for peer in peers.values()) or None,
         loss=first.loss,
-        batch_size=_batch_size(topology, sum(counts) // len(counts), first.loss),
+        batch_size=_batch_size(topology, sum(counts) // len(counts)),
         target_mean=target.mean,
         target_scale=1.0 if scales else math.sqrt(np.mean(target.variance or 0)) or 1.0,
         target_scales=scales,
@@ -310,11 +309,8 @@ def agreed_spec(
     )
 
 
-def _batch_size(topology: Topology, samples_a_peer: int, loss: str) -> int | None:
+def _batch_size(topology: Topology, samples_a_peer: int) -> int | None:
     wanted = topology.training.batch_size
-    if wanted == "auto" and loss == COX:
-        # An event is compared only with the rows in its batch.
-        return BATCH_SIZES[1]
     if wanted == "auto":
         power = 1 << max(samples_a_peer // ITERATIONS_AN_EPOCH, 1).bit_length() - 1
         return min(max(power, BATCH_SIZES[0]), BATCH_SIZES[1])

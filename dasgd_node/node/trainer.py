@@ -156,7 +156,7 @@ class Trainer:
                 f"against {state.recovery.first_losses['train_loss']:.3g} at the start"
             )
         start, end = state.ledger.first_scores, self._evaluator.as_at_start(state, x, result.scores)
-        verdict = judge(result.scores, result.guess, start or {}, end)
+        verdict = judge(result.scores, result.guess, start or {}, end, result.findings)
         # Logarithms round differently from device to device, so the first member's stands.
         verdict = self._gate.share(Fact.STATE, verdict, Verdict | None)[self._group.members[0]]
         ledger = replace(state.ledger, scores=result.scores, findings=result.findings)

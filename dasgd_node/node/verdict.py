@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from dasgd_node.objective.guessing import Guess
+from dasgd_node.scores.findings import Findings
 
 Outcome = Literal["learned", "no_better_than_guessing", "no_better_than_start"]
 # A loss must fall by this share to count as lower.
@@ -24,12 +25,17 @@ def judge(
     guess: Guess | None,
     start: Mapping[str, float],
     end: Mapping[str, float],
+    findings: Findings | None = None,
 ) -> Verdict | None:
     """None if there is nothing to compare with. `start` and `end` are of the same samples.
 
     Either the loss or the accuracy may show a gain. A useful model of a rare class may match the
-    commonest class's accuracy, and an overconfident one may have a high loss.
+    commonest class's accuracy, and an overconfident one may have a high loss. Survival has a
+    C-index in the accuracy's place.
     """
+    card = findings.card if findings else None
+    if card and "c_index" in card.scores and card.scores["c_index"].low > 0.5:
+        return Verdict("learned", {"test_c_index": 0.5})
     bar: dict[str, float] = {}
     if guess and "test_loss" in scores:
         bar["test_loss"] = guess.loss

@@ -53,7 +53,7 @@ def test_hazard_ratios_are_statsmodels_with_ties_uneven_sites_and_over_one_chunk
 def test_tabular_learns_a_bent_risk_and_every_command_agrees_on_its_c_index(tmp_path):
     train = [patients(s, 500, 1, 0.15)[0] for s in range(2)]
     tests, truth = zip(*(patients(s, 400, 1, 0.15) for s in (5, 6)), strict=True)
-    result = trained(tmp_path, zip(train, tests, strict=True), "tabular", epochs=12, **SURVIVAL)
+    result = trained(tmp_path, zip(train, tests, strict=True), "tabular", iterations=200, **SURVIVAL)
     pooled = pd.concat(tests)
     found = c_index(pooled, dasgd_node.predict(tmp_path, pooled))
     assert result["verdict"] == "learned"
