@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.utils.data import default_collate
 
 from dasgd_node.data.batches import Batch, Samples, Splitter, in_chunks
+from dasgd_node.data.card import COX, RECONSTRUCTION
 from dasgd_node.data.seeds import derive, seed_torch
 from dasgd_node.data.source import Arrays
 from dasgd_node.data.spec import DataSpec
@@ -69,7 +70,7 @@ class Learner:
         inputs = sum(leaf.numel() for leaf in setting.few_rows.leaves if isinstance(leaf, Tensor))
         work = int(setting.multiplications_a_sample) + inputs + 1
         # Another loss may depend on the batch, and tokens on the longest row.
-        plain = spec.loss in LOSSES and all(
+        plain = spec.loss in (*LOSSES, COX, RECONSTRUCTION) and all(
             t.is_floating_point() for t in _inputs(setting.few_rows)
         )
         self._rows_scored = min(MOST_SCORED_WORK // work, MOST_SCORED_ROWS) if plain else 0
