@@ -128,6 +128,9 @@ def _result(
     if warning := shortfall(verdict, summary.get("compared_with"), "epsilon" in summary):
         ended = ": ".join(filter(None, [ending(summary["stop_reason"], verdict), score(summary)]))
         logging.getLogger("dasgd").warning("The run %s. %s", ended, warning)
+    if sites := ", ".join(summary.get("suspect_sites") or []):
+        message = "The model does worse than chance at %s; check the labels there."
+        logging.getLogger("dasgd").warning(message, sites)
     if on_finish:
         on_finish(summary)
     return trained

@@ -1,5 +1,6 @@
 """Reducing along shortest-path trees, and the collectives for small values that rest on it."""
 
+import zlib
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -14,6 +15,9 @@ from dasgd_node.topology.weights import Weights
 from dasgd_node.transport.group import Group
 
 Value = TypeVar("Value")
+Result = TypeVar("Result")
+# The most that compressed JSON may unfold to.
+MOST_TEXT_BYTES = 2**26
 
 
 class Reduction(Protocol):
@@ -86,6 +90,23 @@ def all_reduce(
     notes = _Notes(group.weights.by_centrality[0], value, _adapter(kind), merge)
     reduce_over_trees(group, tag, [notes])
     return notes.value
+
+
+def conclude(
+    group: Group,
+    tag: str,
+    value: Value,
+    kind: Any,
+    merge: Callable[[Value, Value], Value],
+    work_out: Callable[[Value], Result],
+    result_kind: type[Result],
+) -> Result:
+    """What one member works out from all members' values merged. They may be large."""
+    root = group.weights.by_centrality[0]
+    notes = _Concluding(root, value, _adapter(kind), merge, work_out, _adapter(result_kind))
+    reduce_over_trees(group, tag, [notes])
+    result: Result = notes.value
+    return result
 
 
 def all_gather(group: Group, tag: str, value: Value, kind: Any) -> dict[str, Value]:
@@ -187,3 +208,29 @@ class _Gathering(_Notes[dict[str, Any]]):
     def _require(self, authors: set[str]) -> None:
         if self.value.keys() != authors:
             raise ValueError("left out a note that it had to pass on, or added one")
+
+
+@dataclass
+class _Concluding(_Notes[Any]):
+    """Compressed notes, whose answer is of another kind than what goes up."""
+
+    work_out: Callable[[Any], Any]
+    result_adapter: TypeAdapter[Any]
+
+    def subtotal(self) -> np.ndarray:
+        return np.frombuffer(zlib.compress(super().subtotal().data, 1), np.uint8)
+
+    def answer(self) -> np.ndarray:
+        self.value, self.adapter = self.work_out(self.value), self.result_adapter
+        return self.subtotal()
+
+    def take(self, data: np.ndarray) -> None:
+        self.adapter = self.result_adapter
+        super().take(data)
+
+    def _read(self, data: np.ndarray) -> Any:
+        try:
+            text = zlib.decompressobj().decompress(data.data, MOST_TEXT_BYTES)
+        except zlib.error:
+            text = b""
+        return super()._read(np.frombuffer(text, np.uint8))

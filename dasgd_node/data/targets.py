@@ -237,7 +237,7 @@ def noisy_classes(
     thresholds = np.full(len(fractions), 4.5)
     thresholds[:MAX_NUMBERED_CLASS] = label_thresholds(MAX_NUMBERED_CLASS)
     thresholds[MAX_NUMBERED_CLASS:_FRACTIONS] = 4
-    found = np.flatnonzero(fractions > thresholds * noise)
+    found = _without_a_phantom(np.flatnonzero(fractions > thresholds * noise), fractions, noise)
     if in_doubt and _is_quantity(fractions, found, noise, bool(codes.all())):
         return None
     names = [_USUAL[slot] for slot in found if slot < _FRACTIONS]
@@ -264,6 +264,16 @@ def noisy_classes(
         held = _noisy_holdings(counter, target, classes, match_case, left)
         _require_one_coding(column, held, match_case, counter.gate.me)
     return classes
+
+
+def _without_a_phantom(found: np.ndarray, fractions: np.ndarray, noise: float) -> np.ndarray:
+    """Among thousands of slots, noise lifts one now and then. A few classes leave it no room."""
+    if len(found) not in (3, 4):
+        return found
+    weakest = found[fractions[found].argmin()]
+    rest = found[found != weakest]
+    doubtful = fractions[weakest] < 6 * noise
+    return rest if doubtful and math.fsum(fractions[rest]) + fractions[weakest] / 2 > 1 else found
 
 
 def _noisy_holdings(

@@ -1,39 +1,32 @@
 """The one way by which a fact about a device's data reaches another device."""
 
-import zlib
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
 from enum import Enum
-from functools import cache
 from typing import Any, TypeVar
 
-import numpy as np
-from pydantic import TypeAdapter, ValidationError
 from torch import Tensor
 
 from dasgd_node.collectives.gossip import gossip
 from dasgd_node.collectives.sum import Bounds, Piece, assign_owners, tree_mean
-from dasgd_node.collectives.trees import all_gather, all_reduce, broadcast, reduce_over_trees
+from dasgd_node.collectives.trees import all_gather, all_reduce, broadcast, conclude
 from dasgd_node.topology.rounds import Plan
 from dasgd_node.transport.group import Group
 
 Value = TypeVar("Value")
 Result = TypeVar("Result")
-# The most that compressed JSON may unfold to.
-MOST_TEXT_BYTES = 2**26
 
 
 class Fact(Enum):
     """What a release tells. Its name is the tag on the wire, and docs/privacy.md lists the same."""
 
-    SETTINGS = "the keys of `data`, the loss, and preprocessing from `model.weights` or releases"
+    SETTINGS = "the keys of `data`, the loss, and preprocessing from an earlier run or releases"
     SIZES = "the numbers of people, samples, labels a sample and outputs, and the samples' shape"
     DIGESTS = "a SHA-256 digest of each data file"
     TARGETS = "whether the targets are words or whole numbers, and how many different ones"
     CLASSES = "the names of the classes"
     COLUMNS = "the name and kind of each column"
     CATEGORIES = "the common categories of each column, and whether it has gaps"
-    MOMENTS = "means and variances of inputs and targets"
+    MOMENTS = "means and variances of inputs and targets, and of their logarithms"
     GRADIENTS = "gradients, or what local steps made of them, with BatchNorm's moments and drift"
     X = "this peer's weights"
     Y = "this peer's gradient, or its trackers y1 and y2"
@@ -82,11 +75,7 @@ class Gate:
         result_kind: type[Result],
     ) -> Result:
         """Like `pool`, but only what one member works out from the merged value comes back."""
-        root = self._group.weights.by_centrality[0]
-        tree = _Concluding(root, value, kind, merge, work_out, result_kind)
-        reduce_over_trees(self._group, self._admit(fact), [tree])
-        result: Result = tree.result
-        return result
+        return conclude(self._group, self._admit(fact), value, kind, merge, work_out, result_kind)
 
     def broadcast(
         self,
@@ -113,46 +102,3 @@ class Gate:
     def _admit(self, fact: Fact) -> str:
         """The tag under which a fact may leave as it is."""
         return fact.name.lower()
-
-
-@dataclass
-class _Concluding:
-    """A reduction of compressed JSON whose answer is of another kind than what goes up."""
-
-    root: str
-    value: Any
-    kind: Any
-    merge: Callable[[Any, Any], Any]
-    work_out: Callable[[Any], Any]
-    result_kind: Any
-    result: Any = None
-
-    def add(self, child: str, data: np.ndarray) -> None:
-        self.value = self.merge(self.value, _read(self.kind, data))
-
-    def subtotal(self) -> np.ndarray:
-        return _written(self.kind, self.value)
-
-    def answer(self) -> np.ndarray:
-        return _written(self.result_kind, self.work_out(self.value))
-
-    def take(self, data: np.ndarray) -> None:
-        self.result = _read(self.result_kind, data)
-
-
-@cache
-def _adapter(kind: Any) -> TypeAdapter[Any]:
-    return TypeAdapter(kind)
-
-
-def _written(kind: Any, value: Any) -> np.ndarray:
-    return np.frombuffer(zlib.compress(_adapter(kind).dump_json(value), 1), np.uint8)
-
-
-def _read(kind: Any, data: np.ndarray) -> Any:
-    try:
-        return _adapter(kind).validate_json(
-            zlib.decompressobj().decompress(data.data, MOST_TEXT_BYTES)
-        )
-    except (ValidationError, zlib.error):
-        raise ValueError("sent scores that cannot be read") from None

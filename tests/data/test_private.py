@@ -14,6 +14,7 @@ from dasgd_node.data.moments import LIMIT, noisy_scales
 from dasgd_node.data.new_inputs import new_inputs
 from dasgd_node.data.noisy_counts import NoisyCounter
 from dasgd_node.data.people import People
+from dasgd_node.data.targets import _without_a_phantom
 from dasgd_node.errors import InputError
 from dasgd_node.objective.task import Given
 from tests.data.sites import (
@@ -289,3 +290,9 @@ def test_a_datasets_largest_label_does_not_size_the_model(tmp_path):
     declared, own = negotiated(classes=[0, 57]), negotiated(nn.Linear(2, 58))
     assert declared.spec.outputs == 58
     assert declared.members.shares == own.members.shares == []
+
+
+@pytest.mark.parametrize(("common", "kept"), [(0.62, [0, 1]), (0.53, [0, 1, 2])])
+def test_a_faint_class_counts_only_if_the_others_leave_room_for_it(common, kept):
+    fractions = np.array([common, 0.37, 0.1])
+    assert _without_a_phantom(np.arange(3), fractions, noise=0.02).tolist() == kept
