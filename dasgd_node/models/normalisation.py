@@ -8,7 +8,6 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.instancenorm import _InstanceNorm
 
 from dasgd_node.errors import InputError
-from dasgd_node.models.tabular import Tabular
 
 MAX_GROUPS = 32
 # Fewer values than this keep little but their order once they are normalised.
@@ -38,8 +37,6 @@ def normalise_by_sample(model: nn.Module) -> None:
             frozen = layer.weight is not None and not layer.weight.requires_grad
             if not frozen:
                 _drop_statistics(layer)
-        elif isinstance(layer, Tabular):
-            layer.fold_gain()
 
 
 def match_saved_norms(model: nn.Module, saved: Mapping[str, Tensor]) -> None:

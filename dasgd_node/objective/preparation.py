@@ -22,6 +22,7 @@ from dasgd_node.models.devices import (
     widen,
 )
 from dasgd_node.models.normalisation import normalise_by_sample
+from dasgd_node.models.tabular import Tabular
 from dasgd_node.objective.batchnorm import (
     NetworkNorms,
     RunningStatistics,
@@ -172,6 +173,13 @@ def keep_rows_out_of_buffers(model: PreparedModel, setting: Setting) -> None:
     model.private = True
     enter_training(model.module)
     normalise_by_sample(model.module)
+
+
+def fold_gains(model: PreparedModel, setting: Setting) -> None:
+    """A private run has too few steps for weights that a gain slows down."""
+    for layer in model.module.modules():
+        if isinstance(layer, Tabular):
+            layer.fold_gain()
 
 
 def place_on_device(model: PreparedModel, setting: Setting) -> None:
@@ -331,6 +339,7 @@ TUNED: tuple[Pass, ...] = (
 # For `PrivateGradients`. Nothing in the prepared model depends on the rows' values.
 PRIVATE: tuple[Pass, ...] = (
     keep_rows_out_of_buffers,
+    fold_gains,
     place_on_device,
     make_up_trial_batch,
     keep_frozen_narrow,

@@ -159,9 +159,6 @@ class Network(Section):
     linger: float = Field(10, ge=0, description="How long a finished node awaits missing ones.")
     quorum: Count | None = Field(None, description="Peers needed to go on. Default: a majority.")
     checkpoint_every: Positive = Field(60, description="Time between checkpoints.")
-    traffic: Annotated[Literal["auto", "low"], AnyCase] = Field(
-        "auto", description="`low` sends as few bytes as the accuracy allows."
-    )
     certs: str = Field("certs", description="The folder of certificates and keys.")
 
 

@@ -79,7 +79,9 @@ def tables(results: Results) -> None:
             for index, file in enumerate(files):
                 train[index :: len(PEERS)].to_csv(file, index=False)
             test.to_csv(new := Path(folder, "test.csv"), index=False)
-            dasgd_node.simulate("mlp", files, target=target, out=Path(folder, "run"), **settings)
+            dasgd_node.simulate(
+                "tabular", files, target=target, out=Path(folder, "run"), **settings
+            )
             return 100 * (test[target] == dasgd_node.predict(Path(folder, "run"), new)).mean()
 
     for name, (package, target) in TABLES.items():

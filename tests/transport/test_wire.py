@@ -11,7 +11,7 @@ sizes = st.integers(0, 300) | st.sampled_from([16383, 16384, CHUNK - 1, CHUNK, 2
 
 def frames_of(size):
     data = bytes(range(256)) * (size // 256) + bytes(size % 256)
-    return data, wire.parcel_frames(pb.Header(round=7, size=size), memoryview(data))
+    return data, wire.parcel_frames(pb.Header(sequence=7, size=size), memoryview(data))
 
 
 def assembled(frames):
@@ -24,7 +24,7 @@ def test_a_parcel_is_handed_on_once_and_only_when_whole(size):
     data, frames = frames_of(size)
     *early, parcel = assembled([wire.HEARTBEAT, *frames])
     assert not any(early)
-    assert (parcel.header.round, parcel.data.tobytes()) == (7, data)
+    assert (parcel.header.sequence, parcel.data.tobytes()) == (7, data)
 
 
 @given(sizes)
