@@ -17,10 +17,7 @@ GROUPS = "groups"
 
 
 def normalise_by_sample(model: nn.Module) -> None:
-    """Turn BatchNorm into GroupNorm where it is in training mode or always uses the batch.
-
-    `Tabular` gives up its gain, since a private run has too few steps to overfit.
-    """
+    """Turn BatchNorm into GroupNorm where it is in training mode or always uses the batch."""
     for name, layer in list(model.named_modules()):
         if isinstance(layer, _BatchNorm) and (layer.training or layer.running_mean is None):
             if not name or type(layer).forward not in (

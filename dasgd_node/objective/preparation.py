@@ -176,7 +176,7 @@ def keep_rows_out_of_buffers(model: PreparedModel, setting: Setting) -> None:
 
 
 def fold_gains(model: PreparedModel, setting: Setting) -> None:
-    """A private run has too few steps for weights that a gain slows down."""
+    """A private run has too few steps to overfit, which is all that the gain guards against."""
     for layer in model.module.modules():
         if isinstance(layer, Tabular):
             layer.fold_gain()

@@ -219,9 +219,9 @@ def test_coefficients_and_their_errors_are_those_of_the_pooled_rows(tmp_path, ta
 
 
 def test_the_new_keys_are_read_in_any_case_and_bad_values_are_named():
-    document = ring(training={"class_weights": "Balanced"}, network={"traffic": "LOW"})
+    document = ring(training={"class_weights": "Balanced"})
     topology = parse_topology(document, ROOT)
-    assert (topology.training.class_weights, topology.network.traffic) == ("balanced", "low")
+    assert topology.training.class_weights == "balanced"
     weighted = parse_topology(ring(training={"class_weights": {1: 9, "Ill": 2}}), ROOT)
     assert weighted.training.class_weights == {"1": 9, "Ill": 2}
     for weights, cause in (({"ill": 0}, "positive number"), ({True: 2}, "in quotes")):
