@@ -20,6 +20,7 @@ from dasgd_node.scores.quantities import QuantityCounts
 from dasgd_node.scores.ranking import Ranking
 from dasgd_node.scores.scorecard import Scorecard
 from dasgd_node.scores.survival import SurvivalCounts
+from dasgd_node.scores.wording import LEADING
 from dasgd_node.topology.data import Decimal
 
 
@@ -80,7 +81,7 @@ def _anomaly_scorecard(known: np.ndarray, scores: np.ndarray) -> Scorecard:
         raise ValueError("it needs both rows that are marked as anomalies and rows that are not")
     ranks = np.unique(scores, return_inverse=True)[1]
     found = Ranking.of(known, ranks / len(ranks)).scores()
-    kept = {key: found[key] for key in ("auroc", "average_precision") if key in found}
+    kept = {key: score for key, score in found.items() if key in LEADING["anomalies"]}
     return Scorecard(task="anomalies", samples=len(known), scores=kept)
 
 

@@ -30,7 +30,7 @@ def flagged(rows):
 @pytest.mark.parametrize("batch", ["auto", "full"])
 def test_each_target_is_learnt_and_scored_in_its_own_units(tmp_path, batch):
     sites = [(stays(s, 300), stays(s + 5, 200)) for s in range(2)]
-    result = trained(tmp_path, sites, target=BOTH, batch_size=batch, iterations=250)
+    result = trained(tmp_path, sites, target=BOTH, batch_size=batch, iterations=160)
     train, test = (pd.concat(parts) for parts in zip(*sites, strict=True))
     answers = pd.DataFrame(dasgd_node.predict(tmp_path, test))
     again = dasgd_node.evaluate(tmp_path, test[test.columns[::-1]])
@@ -49,7 +49,7 @@ def test_each_target_is_learnt_and_scored_in_its_own_units(tmp_path, batch):
 def test_yes_no_columns_are_labels_with_their_own_names(tmp_path):
     sites = [(flagged(stays(s, 300)), flagged(stays(s + 5, 200))) for s in range(2)]
     sites[1][0]["cost"] = (sites[1][0]["cost"] == "Yes") * 1
-    result = trained(tmp_path, sites, target=BOTH, iterations=150)
+    result = trained(tmp_path, sites, target=BOTH, iterations=80)
     (test := pd.concat(test for _, test in sites)).to_csv(tmp_path / "new.csv", index=False)
     rows = pd.DataFrame(predicted(tmp_path, tmp_path / "new.csv", "--probabilities")).astype(float)
     assert list(rows)[1:] == [f"{h}_{name}" for h in ("prediction", "probability") for name in BOTH]
@@ -62,7 +62,7 @@ def test_yes_no_columns_are_labels_with_their_own_names(tmp_path):
 
 def test_several_targets_keep_their_own_scales_under_privacy(tmp_path):
     sites = [(stays(s, 1500), stays(s + 5, 300)) for s in range(2)]
-    settings = {"target": BOTH, "task": "regression", "privacy": {"epsilon": 8}, "iterations": 60}
+    settings = {"target": BOTH, "task": "regression", "privacy": {"epsilon": 8}, "iterations": 40}
     result = trained(tmp_path, sites, **settings)
     own = json.loads((tmp_path / "n0" / "summary.json").read_text())
     assert result["epsilon"] <= 8 and result["test_rmse"] < 0.6 and "test_r2_cost" not in result
@@ -80,7 +80,7 @@ def readings(seed, rows, odd=0):
 
 def test_an_autoencoder_scores_rows_whose_columns_disagree(tmp_path):
     sites = [readings(1, 400), readings(2, 400)]
-    result = trained(tmp_path, sites, "tabular", task="anomaly", iterations=150)
+    result = trained(tmp_path, sites, "tabular", task="anomaly", iterations=100)
     new = readings(3, 300, odd=30).assign(fault=np.arange(300) < 30)
     scores = dasgd_node.predict(tmp_path, new)
     auroc = metrics.roc_auc_score(new["fault"], scores)
