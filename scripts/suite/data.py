@@ -62,8 +62,8 @@ def cifar10_resnet_features(train_size: int, test_size: int) -> Split:
 
 
 def cifar10_resnet_embeddings() -> Split:
-    """All of CIFAR-10 at 96x96 after all of ResNet-18 but its head, as (N, 512)."""
-    return _cifar10_through(frozen_resnet_body, 96, "cifar10-embeddings", 50_000, 10_000)
+    """All of CIFAR-10 at 64x64 after all of ResNet-18 but its head, as (N, 512)."""
+    return _cifar10_through(frozen_resnet_body, 64, "cifar10-embeddings-64", 50_000, 10_000)
 
 
 def cifar10_for_imagenet(train_size: int, test_size: int) -> Split:
