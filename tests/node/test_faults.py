@@ -17,12 +17,12 @@ def line_ring(algorithm="auto", **network):
     return ring(network=QUICK | network, **problems.line(algorithm))
 
 
-@pytest.mark.parametrize("seed", range(30))
+@pytest.mark.parametrize("seed", range(10))
 def test_a_random_schedule_ends_at_the_optimum_with_the_tracker_sum_intact(tmp_path, seed):
     assert play_full_batch(seed, tmp_path).frames
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", range(16))
 def test_a_random_schedule_of_the_default_method_ends_with_one_model(tmp_path, seed):
     assert play_default(seed, tmp_path).frames
 

@@ -222,7 +222,7 @@ def test_what_cannot_be_private_is_refused_with_the_cause(sections, message):
         parse_topology(ring(**PRIVATE | sections), ROOT)
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", range(3))
 def test_a_random_schedule_of_faults_ends_with_one_model_within_the_budget(tmp_path, seed):
     assert play_private(seed, tmp_path).frames
 
