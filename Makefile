@@ -7,7 +7,9 @@ BIN := .venv/bin
 demo: .venv/installed
 	$(BIN)/dasgd demo
 
+# Tests start many processes, which would each compile the package where bytecode is not kept.
 test: .venv/installed-dev
+	$(BIN)/python -m compileall -q dasgd_node
 	$(BIN)/pytest -n 2
 
 lint: .venv/installed-dev

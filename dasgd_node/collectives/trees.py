@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
-from typing import Any, Generic, Protocol, TypeVar
+from typing import Any, Generic, Protocol, TypeVar, cast
 
 import numpy as np
 from pydantic import TypeAdapter, ValidationError
@@ -105,8 +105,7 @@ def conclude(
     root = group.weights.by_centrality[0]
     notes = _Concluding(root, value, _adapter(kind), merge, work_out, _adapter(result_kind))
     reduce_over_trees(group, tag, [notes])
-    result: Result = notes.value
-    return result
+    return cast(Result, notes.value)
 
 
 def all_gather(group: Group, tag: str, value: Value, kind: Any) -> dict[str, Value]:

@@ -316,7 +316,7 @@ class Task:
 
     def _preprocessing(self, gate: Gate) -> dict[str, Any]:
         card, grows = self._blueprint.earlier, self._blueprint.grows
-        own = card and EarlierRun(inputs=card.inputs, classes=card.classes, grows=grows)
+        own = EarlierRun(inputs=card.inputs, classes=card.classes, grows=grows) if card else None
         held = gate.share(Fact.SETTINGS, own, EarlierRun | None).values()
         preprocessing = self._source.agree(gate, self._emulated, next(filter(None, held), None))
         if self._data.classes and "classes" not in preprocessing:

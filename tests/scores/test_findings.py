@@ -6,12 +6,13 @@ import numpy as np
 import pytest
 import statsmodels.api as sm
 import torch
+from pydantic import TypeAdapter
 
+from dasgd_node.collectives import trees
 from dasgd_node.data.batches import Batch
 from dasgd_node.data.spec import DataSpec
 from dasgd_node.node.answers import Answers
 from dasgd_node.node.conclusion import Evidence
-from dasgd_node.privacy import gate
 from dasgd_node.scores.classes import ClassCounts
 from dasgd_node.scores.coefficients import Column, Information, coefficients
 from dasgd_node.scores.findings import standing
@@ -45,12 +46,14 @@ def test_sites_whose_counts_do_not_fit_leave_the_network_without_any():
 
 
 def test_what_a_peer_sends_is_checked_and_cannot_unfold_without_end(monkeypatch):
-    monkeypatch.setattr(gate, "MOST_TEXT_BYTES", 1000)
+    monkeypatch.setattr(trees, "MOST_TEXT_BYTES", 1000)
     sound = b'{"sites": {}, "counts": null, "whole": true, "information": null}'
-    assert gate._read(Evidence, np.frombuffer(zlib.compress(sound), np.uint8)).whole
+    notes = trees._Concluding("root", None, None, None, None, TypeAdapter(Evidence))
+    notes.take(np.frombuffer(zlib.compress(sound), np.uint8))
+    assert notes.value.whole
     for data in (sound, zlib.compress(b" " * 1000 + sound), zlib.compress(b'{"sites": 1}')):
         with pytest.raises(ValueError, match="cannot be read"):
-            gate._read(Evidence, np.frombuffer(data, np.uint8))
+            notes.take(np.frombuffer(data, np.uint8))
 
 
 def test_shifted_classes_are_worse_than_chance_and_a_site_of_one_missed_class_is_not():
