@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint
+.PHONY: demo test test-long lint
 
 demo: .venv/installed
 	$(BIN)/dasgd demo
@@ -10,7 +10,10 @@ demo: .venv/installed
 # Tests start many processes, which would each compile the package where bytecode is not kept.
 test: .venv/installed-dev
 	$(BIN)/python -m compileall -q dasgd_node
-	$(BIN)/pytest -n 2
+	$(BIN)/pytest -n 2 -m 'not long'
+
+test-long: .venv/installed-dev
+	$(BIN)/pytest -n 2 -m long
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

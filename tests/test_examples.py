@@ -77,6 +77,6 @@ def test_text(example, capsys):
 
 def test_a_pretrained_model_by_name_sorts_phrases_that_it_was_not_trained_on(example, tmp_path):
     example("pretrained_text", "make_data.py")
-    dasgd_node.simulate(topology="classifier.yaml", out="out", epochs=1)
+    dasgd_node.simulate(topology="classifier.yaml", out="out", epochs=2)
     assert summary(tmp_path / "out")["test_accuracy"] >= 0.8
     assert dasgd_node.predict("out/west", "data/new.csv") == ["billing", "delivery"]

@@ -36,7 +36,7 @@ class RowScores(PrivateGradients):
         if not (self.width and people):
             return self.scores(x, people, samples.fetch_scored), np.ones(len(people))
         sizes = np.fromiter(map(len, people), np.intp)
-        found = self.scores(x, list(np.concatenate(people)[:, None]), samples.fetch_scored)
+        found = self.scores(x, np.concatenate(people)[:, None], samples.fetch_scored)
         return found, (found["counted"] == 1) / sizes.repeat(sizes)
 
     def _scores(self, batch: Batch) -> Tensor:

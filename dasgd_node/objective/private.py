@@ -9,7 +9,6 @@ import logging
 import math
 import secrets
 import warnings
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
@@ -50,6 +49,8 @@ OR_TRUSTED = "or choose `privacy: trusted`"
 
 Fetch = Callable[[np.ndarray], Batch]
 Result = TypeVar("Result")
+# Each person's row numbers. People with equally many may come as one table, which is quicker.
+Persons = Sequence[np.ndarray] | np.ndarray
 
 
 class PrivateGradients:
@@ -96,9 +97,7 @@ class PrivateGradients:
         return total, sum(losses) / len(losses) if losses else None
 
     @torch.no_grad()
-    def scores(
-        self, x: Tensor, people: Sequence[np.ndarray], fetch: Fetch
-    ) -> dict[str, np.ndarray]:
+    def scores(self, x: Tensor, people: Persons, fetch: Fetch) -> dict[str, np.ndarray]:
         """Each measure's value for each person, in evaluation mode. NaN becomes zero."""
         self._model.flat.write(x)
         table = np.zeros((len(self._names), len(people)))
@@ -113,15 +112,15 @@ class PrivateGradients:
 
     def _passes(
         self,
-        people: Sequence[np.ndarray],
+        people: Persons,
         fetch: Fetch,
         together: Callable[[Batch, int], Result],
         alone: Callable[[Iterator[tuple[Batch, float]]], Result],
-    ) -> Iterator[tuple[list[int], Result]]:
+    ) -> Iterator[tuple[np.ndarray, Result]]:
         """Each pass's result, with the places of the people who were in it."""
-        for places in self._chunks(people):
+        for places, rows in self._chunks(people):
             if len(places) > 1:
-                batch = self._fetched(np.concatenate([people[place] for place in places]), fetch)
+                batch = self._fetched(rows.ravel(), fetch)
                 if (result := _attempt(together, batch, len(places))) is not None:
                     yield places, result
                     continue
@@ -134,17 +133,21 @@ class PrivateGradients:
                     # Stopping here would tell the other members about one person.
                     self._warn_once(error)
                 else:
-                    yield [place], result
+                    yield place[None], result
 
-    def _chunks(self, people: Sequence[np.ndarray]) -> Iterator[list[int]]:
-        """The people's places, in chunks whose members have equally many rows."""
-        by_size = defaultdict(list)
-        for place, rows in enumerate(people):
-            if len(rows):
-                by_size[len(rows)].append(place)
-        for size, places in by_size.items():
+    def _chunks(self, people: Persons) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """The people's places and rows, in chunks whose members have equally many rows."""
+        if isinstance(people, np.ndarray):
+            sizes, rows = np.full(len(people), people.shape[1]), people.ravel()
+        else:
+            sizes = np.fromiter(map(len, people), np.intp)
+            rows = np.concatenate([np.empty(0, np.intp), *people])
+        starts = np.cumsum(sizes) - sizes
+        for size in np.unique(sizes[sizes > 0]):
+            places = np.flatnonzero(sizes == size)
             step = max(1, self._rows_a_pass // size) if self.vectorised else 1
-            yield from (places[start : start + step] for start in range(0, len(places), step))
+            for chunk in np.split(places, range(step, len(places), step)):
+                yield chunk, rows[starts[chunk, None] + np.arange(size)]
 
     def _in_parts(self, rows: np.ndarray, fetch: Fetch) -> Iterator[tuple[Batch, float]]:
         """One person's rows as batches, each with its share of them."""

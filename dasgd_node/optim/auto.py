@@ -76,6 +76,11 @@ class Auto(Method[AutoMemory]):
     def is_careful(self, memory: AutoMemory) -> bool:
         return memory.careful
 
+    def first_stepsize(self, memory: AutoMemory) -> float:
+        """One long step can undo trained matrices. Adapters start at zero, and need long ones."""
+        trained = memory.careful and memory.origin is not None
+        return self.initial_stepsize * (pretrained.FIRST_SHARE if trained else 1)
+
     def restarted(self, memory: AutoMemory, x: Tensor) -> AutoMemory:
         return AutoMemory(memory.origin, careful=memory.careful)
 

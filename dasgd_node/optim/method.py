@@ -12,7 +12,6 @@ import torch
 from torch import Tensor
 
 from dasgd_node.optim.pace import Pace
-from dasgd_node.optim.pretrained import FIRST_SHARE
 from dasgd_node.optim.sharding import Shard, model_pieces
 from dasgd_node.optim.vectors import is_sound, norm
 from dasgd_node.privacy.gate import Fact, Gate
@@ -137,7 +136,7 @@ class Method(ABC, Generic[Memory]):
 
     def first_stepsize(self, memory: Memory) -> float:
         """At the start, and after backing off."""
-        return self.initial_stepsize * (FIRST_SHARE if self.is_careful(memory) else 1)
+        return self.initial_stepsize
 
     def begin(self, state: Iterate[Memory], it: Iteration) -> Iterate[Memory]:
         """Get ready to iterate. It runs again whenever the members change."""

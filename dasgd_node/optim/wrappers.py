@@ -38,6 +38,9 @@ class _Wrapper(Method[Outer]):
     def is_careful(self, memory: Any) -> bool:
         return self.inner.is_careful(memory.inner)
 
+    def first_stepsize(self, memory: Any) -> float:
+        return self.inner.first_stepsize(memory.inner)
+
 
 def _unwrapped(state: Iterate[Any]) -> Iterate[Any]:
     return replace(state, memory=state.memory.inner)

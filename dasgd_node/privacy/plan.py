@@ -83,22 +83,29 @@ def plan_training(
 def _least_sigma(
     epsilon: float, delta: float, other: Sequence[Release], rate: float, steps: int
 ) -> float:
-    def fits(sigma: float) -> bool:
+    def excess(sigma: float) -> float:
         training = Release(sigma=sigma, rate=rate, count=steps)
-        return accountant.epsilon([*other, training], delta) <= epsilon
+        return accountant.epsilon([*other, training], delta) - epsilon
 
     low = high = AMPLE_SIGMA
     spent = accountant.epsilon(other, delta)
-    while not fits(high):
+    while excess(high) > 0:
         if spent >= epsilon or high > 1e9:
             raise InputError(
                 f"the other releases spend {spent:.3g} of epsilon {epsilon:g}, which leaves "
                 "nothing to train with; raise privacy.epsilon"
             )
         low, high = high, 2 * high
-    while fits(low):
+    while excess(low) <= 0:
         low, high = low / 2, low
-    while high / low > SIGMA_PRECISION:
-        middle = math.sqrt(low * high)
-        low, high = (low, middle) if fits(middle) else (middle, high)
-    return high
+    # Imported late, as `dasgd check` loads this module. The accountant is slow, and nearly linear
+    # in 1 / sigma.
+    from scipy.optimize import brentq
+
+    tolerance = (SIGMA_PRECISION - 1) / 2
+    sigma = 1 / float(
+        brentq(lambda inverse: excess(1 / inverse), 1 / high, 1 / low, rtol=tolerance)
+    )
+    while excess(sigma) > 0:
+        sigma *= 1 + tolerance
+    return sigma

@@ -31,6 +31,7 @@ def test_the_printed_commands_train_and_predict(tmp_path):
         ("python", "data/new.npy", [1, 1, 0]),
     ],
 )
+@pytest.mark.long
 def test_the_other_projects_learn_their_task(tmp_path, kind, inputs, expected, caplog, monkeypatch):
     dasgd("init", tmp_path, "--kind", kind)
     monkeypatch.setattr(logging.getLogger("dasgd"), "propagate", True)

@@ -38,7 +38,10 @@ def inputs_of(rows):
 
 @pytest.mark.parametrize(
     ("model", "reference"),
-    [("linear", LogisticRegression()), ("mlp", MLPClassifier(random_state=0, max_iter=500))],
+    [
+        pytest.param("linear", LogisticRegression(), marks=pytest.mark.long),
+        ("mlp", MLPClassifier(random_state=0, max_iter=500)),
+    ],
 )
 def test_three_unlike_sites_end_within_a_point_of_scikit_learn(tmp_path, model, reference):
     tables = [

@@ -5,6 +5,7 @@ import sys
 import time
 
 import numpy as np
+import pytest
 import yaml
 
 from tests.deploy import runtimes
@@ -144,6 +145,7 @@ def test_five_hosts_train_from_their_own_bundles_through_a_partition(hosts, tmp_
         assert told["test_accuracy"] > 0.95
 
 
+@pytest.mark.long
 def test_a_host_name_may_resolve_late_and_change_its_address(hosts, tmp_path):
     # `c` never comes, which keeps the others linked and waiting.
     peers = [{"id": "b", "address": "late.test:50051"}, {"id": "a", "listen": False}]

@@ -381,6 +381,7 @@ def test_the_interval_is_students_over_the_samples_that_are_known(count, seed):
     np.testing.assert_equal(mean_and_margin(curves[:1]), (curves[0], [np.nan] * 3))
 
 
+@pytest.mark.long
 def test_epsilon_is_varied_from_a_trusted_file_and_is_among_the_results(tmp_path, capsys):
     base = parse_topology(ring(2, training={"iterations": 5}), ROOT)
     results = compare(base, grid(base, typed("epsilon=1,4,null")), tmp_path, [1])

@@ -63,6 +63,7 @@ def node_process(family, peer):
     )
 
 
+@pytest.mark.long
 def test_the_demo_reaches_97_percent_and_every_node_stops_by_its_own_rule(tmp_path):
     result = dasgd("demo", cwd=tmp_path)
     out = tmp_path / "runs" / "demo-1"
@@ -87,13 +88,17 @@ def test_ctrl_c_saves_every_node_at_one_iteration_and_leaves_no_process(running,
     assert len(list(tmp_path.glob("*/checkpoint.safetensors"))) == 3
 
 
-def test_memory_levels_off_and_a_killed_launcher_leaves_no_process(running, tmp_path):
-    launcher, family = running
-    node, sizes = node_process(family, "n0"), []
+@pytest.mark.long
+def test_memory_levels_off(running, tmp_path):
+    node, sizes = node_process(running[1], "n0"), []
     for mark in (500, 3000):
         eventually(lambda mark=mark: iteration(tmp_path / "n0") > mark, f"iteration {mark}", 250)
         sizes.append(node.memory_info().rss)
     assert sizes[1] - sizes[0] < 3e6
+
+
+def test_a_killed_launcher_leaves_no_process(running):
+    launcher, family = running
     launcher.kill()
     eventually(lambda: not alive(family), "all processes to end")
 

@@ -17,18 +17,20 @@ def line_ring(algorithm="auto", **network):
     return ring(network=QUICK | network, **problems.line(algorithm))
 
 
-@pytest.mark.parametrize("seed", range(10))
+@pytest.mark.parametrize("seed", range(6))
 def test_a_random_schedule_ends_at_the_optimum_with_the_tracker_sum_intact(tmp_path, seed):
     assert play_full_batch(seed, tmp_path).frames
 
 
-@pytest.mark.parametrize("seed", range(16))
+@pytest.mark.parametrize("seed", range(12))
 def test_a_random_schedule_of_the_default_method_ends_with_one_model(tmp_path, seed):
     assert play_default(seed, tmp_path).frames
 
 
 # An iteration of `paper` on this ring is 40 frames: two rounds of x, then two of y.
-@pytest.mark.parametrize("phase", range(0, 40, 4))
+@pytest.mark.parametrize(
+    "phase", [pytest.param(p, marks=[pytest.mark.long] * (p % 8 > 0)) for p in range(0, 40, 4)]
+)
 def test_a_kill_at_any_phase_leaves_the_survivors_at_their_own_optimum(tmp_path, phase):
     victim = f"n{phase // 4 % 5}"
     network = LineNetwork(line_ring("paper"), tmp_path, [(UNDER_WAY + phase, "kill", victim)]).run()

@@ -166,6 +166,7 @@ def test_the_small_cnn_stays_small_on_any_image(shape):
     assert sum(parameter.numel() for parameter in model.parameters()) < 30_000
 
 
+@pytest.mark.long
 def test_the_papers_cnn_learns_real_mnist(tmp_path):
     data = {"name": "mnist", "path": str(real_data("mnist")), "partition": "paper", "limit": 4000}
     training = {"iterations": 150, "batch_size": 8, "evaluate_every": 1000}

@@ -71,10 +71,14 @@ def test_paper_equals_the_dense_algorithm(tmp_path, run, edges, rounds):
     models = [problems.line_model().double() for _ in range(5)]
     x0 = problems.line_vector(models[0].state_dict())
     data = [Recording(index) for index in range(5)]
-    run(document, tmp_path, lambda index: Given(models[index], given_source(data[index])))
+    asked = [None] * 5
 
-    # The last batch that is read scores the final model.
-    asked = [rows.asked[-BATCH * (ITERATIONS + 1) : -BATCH] for rows in data]
+    def note_batches(row):
+        index = int(row["peer"][1:])
+        asked[index] = data[index].asked[-BATCH * ITERATIONS :]
+
+    run(document, tmp_path, lambda i: Given(models[i], given_source(data[i])), note_batches)
+
     x, etas = algorithm_1(edges, rounds, x0, np.reshape(asked, (5, ITERATIONS, BATCH)))
     assert (etas[1:] < etas[:-1]).any(), "the run must exercise both arms of Line 16"
     for index in range(5):

@@ -108,15 +108,21 @@ def test_a_fresh_model_is_not_watched(tmp_path, monkeypatch):
     assert stepsizes(tmp_path / "n0")[0] == 1e-3
 
 
-@pytest.mark.parametrize(("adapter", "first"), [(True, 1e-4), (False, 1e-3)])
-def test_a_frozen_pretrained_model_needs_care_only_with_more_than_a_head(tmp_path, adapter, first):
+@pytest.mark.parametrize("adapter", [True, False])
+def test_a_frozen_pretrained_model_is_watched_only_under_more_than_a_head(
+    tmp_path, monkeypatch, adapter
+):
+    watched = []
+    monkeypatch.setattr(pretrained, "stepsize_limit", lambda eta, *_: watched.append(eta) or eta)
+
     def build():
         model = delicate()
         model[0].requires_grad_(False)
         return model.insert(1, nn.Linear(WIDTH, WIDTH)) if adapter else model
 
     simulated(run(training={"iterations": 4}), tmp_path, given(build))
-    assert stepsizes(tmp_path / "n0")[0] == pytest.approx(first)
+    assert stepsizes(tmp_path / "n0")[0] == 1e-3
+    assert bool(watched) == adapter
 
 
 @pytest.fixture(params=[1, 8], ids=["in step", "local steps"])
