@@ -99,7 +99,7 @@ def conclude(
     kind: Any,
     merge: Callable[[Value, Value], Value],
     work_out: Callable[[Value], Result],
-    result_kind: type[Result],
+    result_kind: Any,
 ) -> Result:
     """What one member works out from all members' values merged. They may be large."""
     root = group.weights.by_centrality[0]
