@@ -123,7 +123,10 @@ def test_peers_with_and_without_bfloat16_hold_the_same_x_after_every_exchange(tm
     assert len(set.union(*held.values())) == 21
 
 
-@pytest.mark.parametrize(("count", "width"), [(5, 300), (16, 300), (48, 24)])
+@pytest.mark.parametrize(
+    ("count", "width"),
+    [(5, 300), (16, 300), (48, 24), pytest.param(256, 24, marks=pytest.mark.long)],
+)
 def test_no_peer_sends_over_two_and_a_half_model_copies_in_any_iteration(tmp_path, count, width):
     def given(index):
         layers = nn.Linear(100, width), nn.Linear(width, width + 1), nn.Linear(width + 1, 2)
