@@ -27,7 +27,7 @@ class _Json(_Plain):
         self._peer = peer
 
     def format(self, record: logging.LogRecord) -> str:
-        time = datetime.datetime.fromtimestamp(record.created, datetime.UTC)
+        time = datetime.datetime.fromtimestamp(record.created, datetime.timezone.utc)
         entry = {
             "time": time.isoformat(timespec="milliseconds"),
             "level": record.levelname.lower(),

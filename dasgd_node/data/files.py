@@ -5,11 +5,12 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Generic, Protocol, Self, TypeVar
+from typing import Any, Generic, Protocol, TypeVar
 
 import numpy as np
 from pydantic import ValidationError
 from torch import Tensor
+from typing_extensions import Self
 
 from dasgd_node.data.cells import column_key
 from dasgd_node.data.earlier import EarlierRun, continued_classes

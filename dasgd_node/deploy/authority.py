@@ -68,7 +68,7 @@ class Authority:
         assert isinstance(key, PublicKey)
         uses = [ExtendedKeyUsageOID.SERVER_AUTH, ExtendedKeyUsageOID.CLIENT_AUTH]
         names = x509.SubjectAlternativeName([x509.DNSName(certified_name(holder))])
-        left = self.certificate.not_valid_after_utc - datetime.datetime.now(datetime.UTC)
+        left = self.certificate.not_valid_after_utc - datetime.datetime.now(datetime.timezone.utc)
         days_left = left / datetime.timedelta(days=1)
         return (
             _draft(name_of(holder), self.certificate.subject, key, min(days, days_left))
@@ -89,7 +89,7 @@ def _is_strong(key: object) -> bool:
 def _draft(
     subject: x509.Name, issuer: x509.Name, key: PublicKey, days: float
 ) -> x509.CertificateBuilder:
-    now = datetime.datetime.now(datetime.UTC).replace(tzinfo=None)
+    now = datetime.datetime.now(datetime.timezone.utc).replace(tzinfo=None)
     return x509.CertificateBuilder(
         issuer_name=issuer,
         subject_name=subject,

@@ -1,10 +1,11 @@
 """Counts and scores where each row has one of several classes, or any of several labels."""
 
-from typing import Literal, Self
+from typing import Literal
 
 import numpy as np
 from numpy.typing import ArrayLike
 from pydantic import Field, model_validator
+from typing_extensions import Self
 
 from dasgd_node.scores.arrays import CountArray, Message, added, require_shape
 from dasgd_node.scores.estimates import Estimates, averaged, defined, proportion

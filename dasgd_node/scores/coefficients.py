@@ -9,10 +9,11 @@ import io
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Literal, Self
+from typing import Literal
 
 import numpy as np
 from pydantic import Field, model_validator
+from typing_extensions import Self
 
 from dasgd_node.scores.arrays import Array, CountArray, Message, added, require_shape
 from dasgd_node.scores.estimates import Estimate

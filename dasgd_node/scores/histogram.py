@@ -5,10 +5,9 @@ is a stretch of ranks, and stands at the median of its values. Bins are narrowes
 where a few false alarms decide the precision for a rare class.
 """
 
-from typing import Self
-
 import numpy as np
 from pydantic import model_validator
+from typing_extensions import Self
 
 from dasgd_node.scores.arrays import Array, CountArray, Message, require_shape
 

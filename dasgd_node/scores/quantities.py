@@ -1,11 +1,12 @@
 """Sums and scores for a regression on one target or several."""
 
 import math
-from typing import Literal, Self
+from typing import Literal
 
 import numpy as np
 from numpy.typing import ArrayLike
 from pydantic import model_validator
+from typing_extensions import Self
 
 from dasgd_node.scores.arrays import Array, Message, added, require_shape
 from dasgd_node.scores.estimates import Estimate, Estimates, Z, averaged, defined, positive_mean

@@ -1,10 +1,10 @@
 """How well a probability ranks the rows that have an outcome, and whether it means what it says."""
 
 import math
-from typing import Self
 
 import numpy as np
 from pydantic import model_validator
+from typing_extensions import Self
 
 from dasgd_node.scores.arrays import CountArray, Message, added, require_shape
 from dasgd_node.scores.estimates import (

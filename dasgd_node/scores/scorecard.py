@@ -1,8 +1,9 @@
 """What a model scored on some rows. It holds no counts by bin, and is small enough to keep."""
 
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal
 
 from pydantic import Field, model_validator
+from typing_extensions import Self
 
 from dasgd_node.scores.arrays import LARGEST_COUNT, Message
 from dasgd_node.scores.estimates import Estimate, Estimates

@@ -3,11 +3,12 @@
 The sites first merge their `SurvivalGrid`s, and then count their rows on the merged one.
 """
 
-from typing import Literal, Self
+from typing import Literal
 
 import numpy as np
 from numpy.typing import ArrayLike
 from pydantic import model_validator
+from typing_extensions import Self
 
 from dasgd_node.scores.arrays import CountArray, Message, added, require_shape
 from dasgd_node.scores.estimates import defined, proportion, share_with_variance

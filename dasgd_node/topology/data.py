@@ -1,8 +1,9 @@
 """The `data` section: where a peer's samples come from."""
 
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal
 
 from pydantic import Field, field_validator, model_validator
+from typing_extensions import Self
 
 from dasgd_node.topology.fields import AnyCase, Count, Positive, Section
 from dasgd_node.topology.model import GIVEN, Words

@@ -1,9 +1,10 @@
 """The `model` section: what is trained."""
 
 from pathlib import Path
-from typing import Annotated, Any, Self
+from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field, field_validator, model_validator
+from typing_extensions import Self
 
 from dasgd_node.topology.fields import Count, Section, suggestion
 

@@ -1,8 +1,9 @@
 """The `algorithm`, `training`, `network` and `privacy` sections."""
 
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, Field, field_validator, model_serializer, model_validator
+from typing_extensions import Self
 
 from dasgd_node.topology.fields import AnyCase, Count, Positive, Section, suggestion
 from dasgd_node.topology.methods import METHODS, MethodSpec, method_name

@@ -37,7 +37,7 @@ def reading_pem(path: Path, what: str) -> Iterator[bytes]:
 
 def out_of_date(certificate: x509.Certificate) -> str | None:
     """Completes "it ...", if the certificate is not valid now."""
-    now = datetime.datetime.now(datetime.UTC)
+    now = datetime.datetime.now(datetime.timezone.utc)
     if now > certificate.not_valid_after_utc:
         return f"expired on {certificate.not_valid_after_utc:%Y-%m-%d}"
     if now < certificate.not_valid_before_utc:

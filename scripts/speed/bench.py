@@ -5,7 +5,7 @@ import sys
 import tempfile
 from argparse import Namespace
 from collections.abc import Callable
-from datetime import UTC, datetime
+from datetime import datetime, timezone
 from pathlib import Path
 from typing import Any
 
@@ -57,7 +57,7 @@ class Bench:
         except Failed as failure:
             row["failure"] = str(failure)
             self.failures += 1
-        line = json.dumps(row | {"at": datetime.now(UTC).isoformat(timespec="seconds")})
+        line = json.dumps(row | {"at": datetime.now(timezone.utc).isoformat(timespec="seconds")})
         with self._results.open("a") as file:
             print(line, file=file)
         print(line, file=sys.stderr)

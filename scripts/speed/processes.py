@@ -10,9 +10,10 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import Any, TypeVar
 
 import psutil
+from typing_extensions import Self
 
 ROOT = Path(__file__).parents[2]
 HOST = "127.0.0.1"
@@ -95,7 +96,7 @@ class Crew:
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
-                process_group=0,
+                start_new_session=True,
             )
 
     def ended(self) -> bool:

@@ -35,7 +35,7 @@ def running(tmp_path):
     command = [*DASGD, "launch", write_topology(tmp_path, ring(3, **ENDLESS)), "--out", tmp_path]
     with (tmp_path / "log").open("w") as log:
         launcher = subprocess.Popen(
-            command, stdout=log, stderr=log, env=ENVIRONMENT, process_group=0
+            command, stdout=log, stderr=log, env=ENVIRONMENT, start_new_session=True
         )
     eventually(lambda: iteration(tmp_path / "n2") > 0, "training")
     family = psutil.Process(launcher.pid).children(recursive=True)

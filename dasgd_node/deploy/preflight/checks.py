@@ -41,7 +41,7 @@ def preflight(topology: Topology, me: Peer, wait: float) -> Iterator[Finding]:
         yield from check_device(topology, me.id)
         yield Finding("neighbours", "not tried", "mend the certificate first")
         return
-    ending = identity.expires - datetime.datetime.now(datetime.UTC) < RENEW_WITHIN
+    ending = identity.expires - datetime.datetime.now(datetime.timezone.utc) < RENEW_WITHIN
     renew = f"renew it with `dasgd certs TOPOLOGY --renew --id {me.id}`" if ending else ""
     yield Finding("certificate", f"valid until {identity.expires:%Y-%m-%d}", renew)
 

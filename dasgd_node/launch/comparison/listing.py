@@ -1,9 +1,10 @@
 """comparison.json: the cases of a comparison, and the folder of every planned run."""
 
 from pathlib import Path, PurePosixPath, PureWindowsPath
-from typing import Literal, Self
+from typing import Literal
 
 from pydantic import BaseModel, Field, JsonValue, ValidationError, field_validator
+from typing_extensions import Self
 
 from dasgd_node.errors import StorageError
 from dasgd_node.node.folder import replace_json, storing
