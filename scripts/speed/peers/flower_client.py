@@ -12,16 +12,17 @@ from torch.nn.functional import cross_entropy
 from torch.utils.data import DataLoader, TensorDataset
 
 from dasgd_node.models import built_in
+from dasgd_node.models.devices import has_native_bfloat16
 
 BATCH_SIZE = 32
 MOMENTUM = 0.9
 
 
 class Client(NumPyClient):
-    """A `tuned` client computes in the channels-last format and in bfloat16."""
+    """A `tuned` client has dasgd's format and precision: channels-last, and bfloat16 if native."""
 
     def __init__(self, data: str, shard: str, rate: float, tuned: bool) -> None:
-        self._rate, self._tuned = rate, tuned
+        self._rate, self._bfloat16 = rate, tuned and has_native_bfloat16(torch.device("cpu"))
         self._format = torch.channels_last if tuned else torch.contiguous_format
         self._model = getattr(built_in, f"{data}_cnn")().to(memory_format=self._format)
         with np.load(shard) as arrays:
@@ -66,7 +67,7 @@ class Client(NumPyClient):
     def _logits(self, images: Tensor) -> Tensor:
         # A copy, because `contiguous` leaves a one-channel image in whichever format it has.
         inputs = images.movedim(-1, 1).to(torch.float32, memory_format=self._format)
-        with torch.autocast("cpu", torch.bfloat16, enabled=self._tuned):
+        with torch.autocast("cpu", torch.bfloat16, enabled=self._bfloat16):
             return self._model(inputs.sub_(self._mean).div_(self._deviation)).float()
 
 
