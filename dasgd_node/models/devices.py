@@ -1,6 +1,7 @@
 """Where a node computes, and at what floating-point width."""
 
 import itertools
+import logging
 from collections.abc import Callable
 from typing import Any
 
@@ -9,26 +10,64 @@ from torch import Tensor, nn
 
 from dasgd_node.errors import InputError
 
+log = logging.getLogger("dasgd")
+
+CPU = torch.device("cpu")
+
 
 def pick_device(wanted: str, dtype: torch.dtype, local_index: int) -> torch.device:
-    """The best device for `auto`. Nodes on one machine take its GPUs in turn."""
+    """For `auto`, the best device that works. Nodes on one machine take its GPUs in turn."""
     gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
     # MPS has no float64.
     has_mps = torch.backends.mps.is_available() and dtype != torch.float64
-    if wanted == "auto":
-        wanted = "cuda" if gpus else "mps" if has_mps else "cpu"
-    if wanted == "cuda":
-        wanted = f"cuda:{local_index % max(gpus, 1)}"
-    device = torch.device(wanted)
+    name = ("cuda" if gpus else "mps" if has_mps else "cpu") if wanted == "auto" else wanted
+    device = torch.device(f"cuda:{local_index % max(gpus, 1)}" if name == "cuda" else name)
     if (device.type == "cuda" and device.index >= gpus) or (device.type == "mps" and not has_mps):
-        raise InputError(f"the device {wanted} is not available for {dtype}; use `device: auto`")
-    return device
+        raise InputError(f"the device {device} is not available for {dtype}; use `device: auto`")
+    if device == CPU or not (fault := _fault(device, dtype)):
+        return device
+    fault = f"torch {torch.__version__} cannot compute on {device} ({fault})"
+    if wanted != "auto":
+        raise InputError(f"{fault}; install a build that suits it, or use `device: cpu`")
+    log.warning("%s, so the CPU is used; install a build that suits it", fault)
+    return CPU
+
+
+def _fault(device: torch.device, dtype: torch.dtype) -> str | None:
+    """Torch offers a GPU even if it has no kernels for it, or another program has all of it."""
+    try:
+        ones = torch.ones(2, 2, dtype=dtype, device=device)
+        (ones @ ones).sum().item()
+    except Exception as error:
+        return first_line(error)
+    return None
+
+
+def first_line(error: Exception) -> str:
+    """CUDA's errors go on with advice on debugging."""
+    return f"{type(error).__name__}: {error}".splitlines()[0]
+
+
+def name_of(device: torch.device) -> str:
+    if device.type == "cuda":
+        return f"{device} ({torch.cuda.get_device_name(device)})"
+    return "the CPU" if device == CPU else str(device)
+
+
+def has_tf32(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.get_device_capability(device)[0] >= 8
+
+
+def allow_tf32(allowed: bool) -> None:
+    """For the whole process. By default cuDNN may use it, and matrix products may not."""
+    torch.backends.cudnn.allow_tf32 = allowed
+    if not allowed:
+        torch.backends.cuda.matmul.allow_tf32 = False
 
 
 def has_native_bfloat16(device: torch.device) -> bool:
-    if device.type == "cuda":
-        return torch.cuda.get_device_capability(device)[0] >= 8
-    return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
+    """The GPUs that brought TF32 brought bfloat16 too."""
+    return torch.cpu._is_avx512_bf16_supported() if device == CPU else has_tf32(device)
 
 
 def narrow_tensors(model: nn.Module) -> dict[str, torch.dtype]:

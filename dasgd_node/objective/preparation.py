@@ -16,9 +16,12 @@ from dasgd_node.data.seeds import seed_torch
 from dasgd_node.data.spec import DataSpec
 from dasgd_node.errors import InputError, blaming
 from dasgd_node.models.devices import (
+    CPU,
+    first_line,
     has_narrow_layers,
     has_native_bfloat16,
     join_widths,
+    name_of,
     narrow_tensors,
     widen,
 )
@@ -33,8 +36,9 @@ from dasgd_node.objective.batchnorm import (
 )
 from dasgd_node.objective.flat import FlatModel
 from dasgd_node.objective.losses import Labels, Measure, Rescaling, mse, reading_labels
+from dasgd_node.objective.proof import PROOF_ROWS, Placement, has_filters, placements, prove
 from dasgd_node.objective.steps import Step
-from dasgd_node.objective.tracing import ModelTrace, prefer_channels_last, trace_model
+from dasgd_node.objective.tracing import ModelTrace, trace_model
 from dasgd_node.topology.settings import Training
 
 # Below this many multiplications a batch, converting to bfloat16 costs more than it saves.
@@ -60,6 +64,9 @@ class PreparedModel:
     # Set if the loss is a mean over class labels.
     labels: Labels | None = None
     dtype: torch.dtype = field(init=False)
+    placement: Placement = field(init=False)
+    # Why each faster placement was passed over.
+    setbacks: list[str] = field(default_factory=list)
     # The tensors that are saved narrower than they are trained.
     saved_widths: dict[str, torch.dtype] = field(init=False)
     flat: FlatModel = field(init=False)
@@ -93,6 +100,10 @@ class PreparedModel:
                     del table[name]
                 for name, tensor in tensors.items():
                     table[name] = tensor
+
+    def description(self) -> str:
+        dtype = str(torch.bfloat16 if self.bfloat16 else self.dtype).removeprefix("torch.")
+        return "; ".join([f"{self.placement}, in {dtype}", *self.setbacks])
 
     def placed(self, batch: Batch) -> Batch:
         return batch.to(self.device, self.dtype)
@@ -150,6 +161,9 @@ class PreparedModel:
     def trial(self, batch: Batch) -> Any:
         """A pass in evaluation mode, to the end of what the user's code computes."""
         self.enter_scoring()
+        return self.forward(batch)
+
+    def forward(self, batch: Batch) -> Any:
         return self.step(batch).loss if self.step else batch.through(self.module)
 
     def _autocast(self, bfloat16: bool) -> AbstractContextManager[Any]:
@@ -189,7 +203,6 @@ def place_on_device(model: PreparedModel, setting: Setting) -> None:
     if model.dtype != torch.float32:
         widen(model.module, model.dtype)
     model.module.to(model.device)
-    model.measures = {name: _placed(measure, model) for name, measure in model.measures.items()}
 
 
 def take_trial_batch(model: PreparedModel, setting: Setting) -> None:
@@ -219,15 +232,47 @@ def keep_frozen_narrow(model: PreparedModel, setting: Setting) -> None:
         join_widths(model.module, runs, model.dtype)
 
 
-def trace_and_flatten(model: PreparedModel, setting: Setting) -> None:
-    trial = partial(model.trial, setting.few_rows)
+def take_trace(model: PreparedModel, setting: Setting) -> None:
+    """A model that its device cannot run, as for want of one operation, goes to the CPU."""
     with blaming("the model cannot take a batch"):
-        # PyTorch gets InstanceNorm's gradient wrong for a lone row that lies channels-last.
-        instance_norm = any(isinstance(m, nn.InstanceNorm2d) for m in model.module.modules())
-        if not (model.private and instance_norm):
-            prefer_channels_last(model.module, trial)
-        setting.trace = trace_model(model.module, trial)
+        try:
+            setting.trace = trace_model(model.module, partial(model.trial, setting.few_rows))
+        except Exception as error:
+            if model.device == CPU:
+                raise
+            model.setbacks.append(f"{name_of(model.device)} fails with {first_line(error)}")
+            _move(model, setting, CPU)
+            setting.trace = trace_model(model.module, partial(model.trial, setting.few_rows))
     setting.multiplications_a_sample = setting.trace.multiplications / len(setting.few_rows.rows)
+
+
+def prove_placement(model: PreparedModel, setting: Setting) -> None:
+    rows = setting.samples.trial(PROOF_ROWS)
+    rows = made_up(rows) if model.private else rows
+    # PyTorch gets InstanceNorm's gradient wrong for a lone row that lies channels-last.
+    instance_norm = any(isinstance(m, nn.InstanceNorm2d) for m in model.module.modules())
+    channels_last = has_filters(model.module) and not (model.private and instance_norm)
+    # TF32 rounds by far more than the margin that the bound on a person's gradient leaves.
+    tf32 = (setting.training.precision, model.dtype) == (
+        "auto",
+        torch.float32,
+    ) and not model.private
+    model.enter_scoring()
+    model.placement, setbacks = prove(
+        model.module,
+        lambda device: model.forward(rows.to(device, model.dtype)),
+        setting.multiplications_a_sample * len(rows.rows),
+        placements(model.device, channels_last, tf32),
+    )
+    model.setbacks += setbacks
+    _move(model, setting, model.placement.device)
+
+
+def place_measures(model: PreparedModel, setting: Setting) -> None:
+    model.measures = {name: _placed(measure, model) for name, measure in model.measures.items()}
+
+
+def flatten(model: PreparedModel, setting: Setting) -> None:
     model.flat = FlatModel(model.module, setting.trace.hidden)
 
 
@@ -340,12 +385,12 @@ def try_bfloat16(model: PreparedModel, setting: Setting) -> None:
 
 Pass = Callable[[PreparedModel, Setting], None]
 
+_PLACING = keep_frozen_narrow, take_trace, prove_placement, place_measures, flatten
 # Keeps the arithmetic as the model's author wrote it.
 AS_WRITTEN: tuple[Pass, ...] = (
     place_on_device,
     take_trial_batch,
-    keep_frozen_narrow,
-    trace_and_flatten,
+    *_PLACING,
     weigh_classes,
     compare_risks,
     read_labels,
@@ -357,8 +402,7 @@ AS_WRITTEN: tuple[Pass, ...] = (
 TUNED: tuple[Pass, ...] = (
     place_on_device,
     take_trial_batch,
-    keep_frozen_narrow,
-    trace_and_flatten,
+    *_PLACING,
     shrink_heavy_batches,
     weigh_classes,
     compare_risks,
@@ -375,8 +419,7 @@ PRIVATE: tuple[Pass, ...] = (
     fold_gains,
     place_on_device,
     make_up_trial_batch,
-    keep_frozen_narrow,
-    trace_and_flatten,
+    *_PLACING,
     read_labels,
     rescale_targets,
     scale_each_target,
@@ -413,12 +456,28 @@ def _adjust_loss(model: PreparedModel, **keywords: Any) -> None:
     model.measures = {**model.measures, "loss": partial(model.measures["loss"], **keywords)}
 
 
+def _move(model: PreparedModel, setting: Setting, device: torch.device) -> None:
+    model.device = device
+    model.module.to(device)
+    setting.trial, setting.few_rows = model.placed(setting.trial), model.placed(setting.few_rows)
+
+
 def _placed(measure: Measure, model: PreparedModel) -> Measure:
     """A loss or metric that holds tensors, such as class weights, is copied to the model's side."""
+
+    def placed(part: Any) -> Any:
+        if isinstance(part, Tensor):
+            return part.to(model.device, model.dtype if part.is_floating_point() else None)
+        return _placed(part, model) if callable(part) else part
+
+    if isinstance(measure, partial):
+        keywords = {name: placed(value) for name, value in measure.keywords.items()}
+        return partial(placed(measure.func), *map(placed, measure.args), **keywords)
     if not isinstance(measure, nn.Module):
         return measure
-    tensors = [t for t in measure.state_dict().values() if t.is_floating_point()]
-    if all((t.device, t.dtype) == (model.device, model.dtype) for t in tensors):
+    # A metric may keep tensors that are neither parameters nor buffers, which `to` also moves.
+    tensors = [*measure.parameters(), *measure.buffers()]
+    if model.device == CPU and all(placed(tensor) is tensor for tensor in tensors):
         return measure
     return deepcopy(measure).to(model.device, model.dtype)
 

@@ -358,7 +358,12 @@ class Task:
         passes = PRIVATE if spec.private else TUNED if tunes and noisy else AS_WRITTEN
         if (card := self._blueprint.earlier) and card.regression and _same_target(card, spec):
             passes = continuing(passes)
-        return Learner(model, samples, scores, spec, training, self.device, passes, seed, step)
+        learner = Learner(model, samples, scores, spec, training, self.device, passes, seed, step)
+        level = logging.INFO if learner.model.device == self.device else logging.WARNING
+        log.log(
+            level, "computing on %s", learner.model.description(), extra={"peer": self._peer_id}
+        )
+        return learner
 
     def _require_about_as_many(self, then: int, now: int) -> None:
         """The run weighs this peer by the samples that it began with."""

@@ -122,17 +122,6 @@ def trace_model(model: nn.Module, trial: Trial) -> ModelTrace:
     )
 
 
-def prefer_channels_last(model: nn.Module, trial: Trial) -> None:
-    """Lay filters out channels-last, unless the model's own code (a `view`) cannot take it."""
-    if not any(isinstance(layer, nn.Conv2d) for layer in model.modules()):
-        return
-    try:
-        model.to(memory_format=torch.channels_last)
-        trial()
-    except RuntimeError:
-        model.to(memory_format=torch.contiguous_format)
-
-
 def _run_with_hooks(model: nn.Module, trial: Trial) -> tuple[Any, list[_Call], Tensor]:
     """The output, the layers' runs in order, and the last weighted layer's result."""
     calls: list[_Call] = []

@@ -14,6 +14,7 @@ from dasgd_node.data.spec import DataSpec
 from dasgd_node.deploy.preflight import Finding
 from dasgd_node.deploy.preflight.budget import dry_negotiation, dry_task, quiet, tally_of
 from dasgd_node.errors import DasgdError, InputError, StorageError
+from dasgd_node.models.devices import CPU, name_of
 from dasgd_node.node.tally import tally_folder
 from dasgd_node.objective.learner import Learner
 from dasgd_node.objective.private import PrivateGradients
@@ -55,7 +56,7 @@ def check_device(topology: Topology, me: str) -> Generator[Finding, None, dict[s
             # Classes and columns are settled by all peers: one class at a site is no fault.
             mend = "nothing, if the other peers' data makes up for it; the model was not tried"
             yield Finding("data", f"it can be read, but taken alone: {error}", mend)
-            yield _accelerator(task.device, topology.peer(me).device)
+            yield _accelerator(task.device, topology.peer(me).device, name_of(task.device))
             return shapes
         yield Finding("data", f"{terms.samples[me]:,} training samples")
         learner = task.learner(terms)
@@ -71,9 +72,10 @@ def check_device(topology: Topology, me: str) -> Generator[Finding, None, dict[s
         yield Finding.of("data and model", error)
         return shapes
     yield Finding("model", f"{len(x):,} trained values; {what} takes {seconds * 1e3:.3g} ms")
-    yield _accelerator(task.device, topology.peer(me).device)
+    device = learner.model.device
+    yield _accelerator(device, topology.peer(me).device, learner.model.description())
     neighbours = len(topology.weights.rows[me])
-    yield _memory(task.device, x.nbytes * COPIES, x.nbytes * COPIES_A_NEIGHBOUR * neighbours)
+    yield _memory(device, x.nbytes * COPIES, x.nbytes * COPIES_A_NEIGHBOUR * neighbours)
     return shapes
 
 
@@ -123,16 +125,15 @@ def alone(topology: Topology, me: str) -> Topology:
     return parse_topology(kept | {"peers": [peer], "edges": []}, topology.folder)
 
 
-def _accelerator(device: torch.device, wanted: str) -> Finding:
-    if device.type == "cuda":
-        return Finding("accelerator", f"{device}, {torch.cuda.get_device_name(device)}")
-    if wanted == "auto" and any(map(os.path.exists, ("/dev/nvidia0", "/etc/nv_tegra_release"))):
+def _accelerator(device: torch.device, wanted: str, description: str) -> Finding:
+    has_gpu = any(map(os.path.exists, ("/dev/nvidia0", "/etc/nv_tegra_release")))
+    if device == CPU and wanted != "cpu" and (has_gpu or wanted != "auto"):
         return Finding(
             "accelerator",
-            f"this device has an NVIDIA GPU, but torch {torch.__version__} cannot use it",
-            "install a CUDA build of torch that fits the driver, or set `device: cpu`",
+            f"torch {torch.__version__} cannot use this device's GPU; computing on {description}",
+            "install a build of torch that fits the GPU and its driver, or set `device: cpu`",
         )
-    return Finding("accelerator", "mps" if device.type == "mps" else "none; the CPU computes")
+    return Finding("accelerator", f"{'none; ' * (device == CPU)}computing on {description}")
 
 
 def _memory(device: torch.device, state: int, buffers: int) -> Finding:
