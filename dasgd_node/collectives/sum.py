@@ -1,19 +1,22 @@
-"""The exact sum: integers added up along the tree of each piece's owner.
+"""The sum: integers added up along the tree of each piece's owner.
 
 The owner turns the sum into a result, which goes back down its tree. Every member thus ends with
-the same bits, and sends under two copies of the vector on average, on any connected graph.
+the same bits, and sends under two copies of the vector on average, on any connected graph. The
+sum is exact, unless a piece asks to be quantised.
 """
 
 import itertools
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from dasgd_node.collectives.codecs import NOTHING, FixedPoint, Rounding
-from dasgd_node.collectives.trees import reduce_over_trees
+from dasgd_node.collectives.quantised import QuantisedSum
+from dasgd_node.collectives.trees import Reduction, reduce_over_trees
 from dasgd_node.topology.weights import Weights
 from dasgd_node.transport.group import Group
 
@@ -47,6 +50,9 @@ class Piece:
     # The width of the integers that go up, and of the result. At 32 or more it is not rounded.
     bits_up: int = 32
     bits_down: int = 32
+    # If given, the piece is quantised to `bits_down` both ways. It is on the host, holds what this
+    # member's last rounding lost, and is overwritten with what this one loses.
+    residual: Tensor | None = None
 
 
 def assign_owners(sizes: Sequence[int], declared: Weights, members: Collection[str]) -> list[str]:
@@ -73,14 +79,20 @@ def tree_mean(group: Group, tag: str, pieces: Sequence[Piece], bounds: Bounds) -
         for piece in pieces:
             piece.result.copy_(piece.finish(piece.values))
         return bounds
-    bounds = dict(bounds)
-    for wave in _waves(pieces):
-        while wave:
-            sums = [_ScaledBundle(bundle, bounds, len(group.members)) for bundle in wave]
-            reduce_over_trees(group, tag, [parcel for each in sums for parcel in each.parcels()])
-            for done in sums:
-                bounds |= done.next_bounds()
-            wave = [bundle for bundle, done in zip(wave, sums, strict=True) if done.overflowed]
+    bounds, members = dict(bounds), len(group.members)
+    for whole in _waves(pieces):
+        with _on_host(whole) as wave:
+            flat = itertools.chain(*wave)
+            quantised = [_quantised(piece, members) for piece in flat if piece.residual is not None]
+            wave = [exact for each in wave if (exact := [p for p in each if p.residual is None])]
+            while wave or quantised:
+                sums = [_ScaledBundle(bundle, bounds, members) for bundle in wave]
+                parcels: list[Reduction] = [p for each in sums for p in each.parcels()]
+                parcels += [p for each in quantised for p in each.parcels(PARCEL)]
+                reduce_over_trees(group, tag, parcels)
+                for done in sums:
+                    bounds |= done.next_bounds()
+                wave, quantised = [done.pieces for done in sums if done.overflowed], []
     return bounds
 
 
@@ -88,9 +100,10 @@ def masked_mean(
     group: Group, tag: str, pieces: Sequence[Piece], bounds: Bounds, mask: Mask
 ) -> None:
     """Like `tree_mean` under fixed bounds, which the values must keep. Masks must sum to zero."""
-    for wave in _waves(pieces):
-        sums = [_Bundle(bundle, bounds, len(group.members), mask) for bundle in wave]
-        reduce_over_trees(group, tag, [parcel for each in sums for parcel in each.parcels()])
+    for whole in _waves(pieces):
+        with _on_host(whole) as wave:
+            sums = [_Bundle(bundle, bounds, len(group.members), mask) for bundle in wave]
+            reduce_over_trees(group, tag, [parcel for each in sums for parcel in each.parcels()])
 
 
 def _waves(pieces: Sequence[Piece]) -> Iterator[list[list[Piece]]]:
@@ -105,6 +118,33 @@ def _waves(pieces: Sequence[Piece]) -> Iterator[list[list[Piece]]]:
         yield [bundle for bundle in wave if bundle]
 
 
+@contextmanager
+def _on_host(wave: list[list[Piece]]) -> Iterator[list[list[Piece]]]:
+    """The pieces with their tensors on the host. Results go back to their device afterwards."""
+
+    def hosted(piece: Piece) -> Piece:
+        def finish(mean: Tensor) -> Tensor:
+            return piece.finish(mean.to(piece.result)).nan_to_num_(0, 0, 0).cpu()
+
+        result = piece.result
+        result = result if result.is_cpu else torch.empty_like(result, device="cpu")
+        return replace(piece, values=piece.values.cpu(), result=result, finish=finish)
+
+    copies = [list(map(hosted, bundle)) for bundle in wave]
+    yield copies
+    for piece, copy in zip(itertools.chain(*wave), itertools.chain(*copies), strict=True):
+        piece.result.copy_(copy.result, non_blocking=True)
+
+
+def _quantised(piece: Piece, members: int) -> QuantisedSum:
+    def finish(total: np.ndarray) -> np.ndarray:
+        return piece.finish(torch.from_numpy(total).div_(members)).numpy()
+
+    assert piece.residual is not None
+    arrays = piece.values.numpy().copy(), piece.residual.numpy(), piece.result.numpy()
+    return QuantisedSum(piece.owner, piece.bits_down, *arrays, finish)
+
+
 class _Bundle:
     """One member's part in summing one owner's pieces. Integers wrap round, so masks cancel."""
 
@@ -114,7 +154,7 @@ class _Bundle:
         self, pieces: list[Piece], bounds: Bounds, members: int, mask: Mask | None = None
     ) -> None:
         self.pieces, self._members, self._mask = pieces, members, mask
-        self._values = [piece.values.cpu().numpy() for piece in pieces]
+        self._values = [piece.values.numpy() for piece in pieces]
         self._bounds = [np.array(bounds.get(p.name) or [NOTHING] * len(p.sizes)) for p in pieces]
         self.codecs = [
             FixedPoint(piece.sizes, own.dtype, piece.bits_up, members)
@@ -149,10 +189,10 @@ class _Bundle:
         if place not in self._results:
             piece, total = self.pieces[place], self.total(place)
             mean = torch.from_numpy(self.codecs[place].decode(total, self._bounds[place]))
-            result = piece.finish(mean.div_(self._members).to(piece.result))
+            result = piece.finish(mean.div_(self._members))
             self.release(place)
             # Parcels go in order, so the last piece's result has been sent.
-            self._results = {place: result.nan_to_num_(0, 0, 0).cpu().numpy()}
+            self._results = {place: result.numpy()}
         return self._results[place]
 
     def release(self, place: int) -> None:
@@ -230,9 +270,7 @@ class _Parcel:
             codecs = [self._rounding(*span) for span in self._spans]
             parts = self._split(data, [codec.size for codec in codecs])
             for (place, span), codec, part in zip(self._spans, codecs, parts, strict=True):
-                result = self._bundle.pieces[place].result[span]
-                codec.decode(part, (on_host := result.cpu()).numpy())
-                result.copy_(on_host)
+                codec.decode(part, self._bundle.pieces[place].result.numpy()[span])
 
     def _rounding(self, place: int, span: slice) -> Rounding:
         piece = self._bundle.pieces[place]

@@ -33,8 +33,10 @@ FULL_BATCH_INTERVAL = 50
 MOST_DENSER = 3
 # The model changes fastest at first, so the first few intervals are halved, if they are long.
 HALVED, HALVED_FROM = 3, 128
-# Test samples a peer scores during the run. The final score uses all of them.
-INTERIM_TEST_SAMPLES = 2000
+# During the run a peer scores one test sample for this many that it trains on, within these
+# bounds. The final score uses all of them.
+TRAINED_FOR_EACH_TESTED = 16
+INTERIM_TEST_SAMPLES = (500, 2000)
 # The untrained model needs only a rough score, and the first step waits for it.
 FIRST_TEST_SAMPLES = 250
 # A loss that has fallen by this share of that rough one is lower on any samples.
@@ -87,17 +89,12 @@ class Evaluator:
         self._replica, self._learner, self._gate = replica, replica.learner, gate
 
     def is_due(self, state: State[Any]) -> bool:
-        progress, stopping = state.progress, self._replica.stopping
-        if chosen := self._replica.training.evaluate_every:
-            return progress.iteration % chosen == 0
-        least, most = INTERVAL_BOUNDS
-        every = min(max(round(stopping.epoch), least), most)
-        if stopping.full_batch:
-            every = FULL_BATCH_INTERVAL
-        if every >= HALVED_FROM and progress.iteration < HALVED * every:
-            every //= 2
-        if progress.settle_from is None or progress.settle_until is None:
+        progress, every, least = state.progress, self._interval(), INTERVAL_BOUNDS[0]
+        if self._replica.training.evaluate_every:
             return progress.iteration % every == 0
+        if progress.settle_from is None or progress.settle_until is None:
+            early = every >= HALVED_FROM and progress.iteration < HALVED * every
+            return progress.iteration % (every // 2 if early else every) == 0
         tenth = (progress.settle_until - progress.settle_from) // 10
         every = max(min(every, tenth), every // MOST_DENSER, least)
         # Counted back from the end, so that the last one sees where the model came to rest.
@@ -109,9 +106,10 @@ class Evaluator:
         # A slow peer scores as much less as it trains less, and its scores keep their weight.
         batch = state.ledger.spec.batch_size
         share = min(learner.samples.batch_size / batch, 1) if batch else 1
-        tests = learner.samples.test(
-            INTERIM_TEST_SAMPLES if iteration else FIRST_TEST_SAMPLES, share
-        )
+        least, most = INTERIM_TEST_SAMPLES
+        affordable = self._interval() * batch // TRAINED_FOR_EACH_TESTED if batch else most
+        count = min(max(affordable, least), most) if iteration else FIRST_TEST_SAMPLES
+        tests = learner.samples.test(count, share)
         held: Evaluated | None = None
         tested: Evaluated | None = None
         average, first = self._replica.method.average(state.iterate), state.recovery.first_losses
@@ -173,6 +171,12 @@ class Evaluator:
         learner = self._learner
         answers = Answers(learner.spec, learner.model.labels)
         return self._site(x, learner.evaluate(x, learner.final_test(), True, answers.add), answers)
+
+    def _interval(self) -> int:
+        stopping, (least, most) = self._replica.stopping, INTERVAL_BOUNDS
+        usual = min(max(round(stopping.epoch), least), most)
+        chosen = self._replica.training.evaluate_every
+        return chosen or (FULL_BATCH_INTERVAL if stopping.full_batch else usual)
 
     def _site(self, x: Tensor, tested: Evaluated, answers: Answers) -> Site:
         spec, counts = self._learner.spec, answers.counts()

@@ -16,7 +16,14 @@ from dasgd_node.collectives.gossip import swap
 from dasgd_node.collectives.trees import all_reduce
 from dasgd_node.node.replica import Replica
 from dasgd_node.node.state import State
-from dasgd_node.optim.pace import Pace, Timing, choose_batch, choose_pace, have_drifted
+from dasgd_node.optim.pace import (
+    EXCHANGES_AN_EPOCH,
+    Pace,
+    Timing,
+    choose_batch,
+    choose_pace,
+    have_drifted,
+)
 from dasgd_node.privacy.gate import Fact, Gate
 from dasgd_node.transport.group import Group
 
@@ -25,8 +32,9 @@ EVERY = 512
 # The iterations whose median is taken, and the fewest on which a device is called slow.
 REMEMBERED = 32
 LEAST_EVIDENCE = 8
-EXCHANGES_AN_EPOCH = 2
-PROBE_BYTES = 256 * 1024
+# A link is timed with the first size, and with the next only if that took under some seconds.
+PROBE_BYTES = (32 * 1024, 256 * 1024)
+PROBE_SECONDS = 0.01
 
 
 class Timed(IntEnum):
@@ -52,6 +60,7 @@ class Pacer:
         self._own = Timing(
             coarse=replica.learner.precision == torch.bfloat16,
             short=spec.samples[group.me] < (spec.batch_size or 0),
+            sparing=replica.low_traffic,
         )
         self._laps: deque[tuple[float, float]] = deque(maxlen=REMEMBERED)
         self._count = 0
@@ -80,15 +89,23 @@ class Pacer:
         if not self._replica.method.paced:
             return state.pace
         if self._replica.training.pace != "fixed":
+            # Timing the links takes bytes, and decides nothing once a member spares them.
+            timed = min(timed, Timed.DEVICES) if self._own.sparing else timed
             self._timed = all_reduce(self._group, "timed", timed, Timed, min)
         return self._chosen(state, state.pace)
 
     def after_iteration(self, state: State[Any], losses: tuple[float, float] | None) -> Pace:
-        """`losses` are those of an exchange after local steps. Drift halves the steps for good."""
+        """`losses` are those of an exchange after local steps.
+
+        Drift at two exchanges in a row halves the steps for good.
+        """
         pace = state.pace
-        if losses and have_drifted(*losses, state.recovery.first_losses["train_loss"]):
-            self._tell(f"the peers' data differ too much for {pace.local_steps} local steps")
-            return self._chosen(state, replace(pace, most_steps=max(1, pace.local_steps // 2)))
+        if losses:
+            drifted = have_drifted(*losses, state.recovery.first_losses["train_loss"])
+            if drifted and pace.drifted:
+                self._tell(f"the peers' data differ too much for {pace.local_steps} local steps")
+                return self._chosen(state, Pace(pace.bits, pace.local_steps, pace.local_steps // 2))
+            pace = replace(pace, drifted=drifted)
         doubled = self._count > 1 and self._count.bit_count() == 1
         due = self._timed and (doubled or self._count % EVERY == 0)
         return self._chosen(state, pace) if due else pace
@@ -96,16 +113,14 @@ class Pacer:
     def _chosen(self, state: State[Any], pace: Pace) -> Pace:
         replica, own, x = self._replica, self._own, state.iterate.x
         if self._timed == Timed.LINKS and self._count % EVERY == 0:
-            size = min(PROBE_BYTES, x.nbytes)
-            own.latency = self._round_seconds(0, tries=3)
-            own.per_byte = max(0, self._round_seconds(size, tries=2) - own.latency) / size
+            self._time_links(x.nbytes)
         if self._laps and self._timed:
             own.busy, own.gradient = map(median, zip(*self._laps, strict=True))
         timings = self._gate.share(Fact.TIMINGS, own, Timing).values()
         rounds = replica.training.precision == "auto" and x.dtype == torch.float32
         most = pace.most_steps or int(replica.stopping.epoch / EXCHANGES_AN_EPOCH)
         bits, steps = choose_pace(timings, len(x), 2 * self._group.weights.diameter, rounds, most)
-        chosen = Pace(bits, steps, pace.most_steps)
+        chosen = replace(pace, bits=bits, local_steps=steps)
         if (bits, steps) != (pace.bits, pace.local_steps) and (
             steps > 1 or bits < 16 or self._count
         ):
@@ -122,6 +137,15 @@ class Pacer:
             samples.resize(batch)
             self._laps.clear()
             self._tell(f"taking batches of {batch} out of {full}, to keep pace with the others")
+
+    def _time_links(self, model_bytes: int) -> None:
+        own = self._own
+        own.latency = self._round_seconds(0, tries=3)
+        for size in sorted({min(size, model_bytes) for size in PROBE_BYTES}):
+            seconds = max(0, self._round_seconds(size, tries=2) - own.latency)
+            own.per_byte = seconds / size
+            if self._gate.pool(Fact.TIMINGS, seconds > PROBE_SECONDS, bool, max):
+                break
 
     def _round_seconds(self, size: int, tries: int) -> float:
         """One round alone may find its parcels waiting. Two in a row must cross there and back."""

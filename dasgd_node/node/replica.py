@@ -58,6 +58,7 @@ class Replica:
 
     def __init__(self, topology: Topology, spec: DataSpec, learner: Learner) -> None:
         self.learner, self.training = learner, topology.training
+        self.low_traffic = topology.network.traffic == "low"
         if spec.batch_size:
             learner.samples.resize(spec.batch_size)
         settings, full_batch = topology.algorithm, spec.batch_size is None

@@ -14,15 +14,16 @@ from dasgd_node.optim import direction, pretrained
 from dasgd_node.optim.direction import Moments
 from dasgd_node.optim.method import Iterate, Iteration, Method, Problem, Watch, own
 from dasgd_node.optim.paper import next_stepsize
-from dasgd_node.optim.sharding import Shard, model_pieces, statistics_piece
+from dasgd_node.optim.sharding import Shard, model_pieces, next_residual, statistics_piece
 from dasgd_node.optim.vectors import norm, portable_norm, sketch
 from dasgd_node.optim.wrappers import Averaged, LocalSteps
 from dasgd_node.privacy.gate import Fact
 from dasgd_node.privacy.private_gate import PrivateGate
 
 CEILING = 0.01
-# Line 16 runs on this many first iterations, and then on every eighth.
-PROBE_FIRST, PROBE_EVERY = 40, 8
+# Line 16 runs on this many first iterations and then on every eighth. A stepsize at its ceiling
+# can only fall, and is checked on every sixteenth.
+PROBE_FIRST, PROBE_EVERY, PROBE_AT_CEILING = 40, 8, 16
 # Line 15 needs only two lengths, so y2 travels as a sketch of a sixteenth of x, within these.
 SKETCH_WIDTHS = (64, 1020)
 # A private run has few steps, so a layer that starts with larger weights than this takes longer
@@ -34,6 +35,13 @@ def auto(problem: Problem) -> Method[Any]:
     if problem.planned_stepsize:
         return PrivateAuto(problem)
     return FullBatchAuto(problem) if problem.full_batch else Averaged(LocalSteps(Auto(problem)))
+
+
+def probes(iteration: int, age: int, at_ceiling: bool) -> bool:
+    """Whether an iteration takes Line 9's second gradient, while the stepsize adapts."""
+    if at_ceiling:
+        return iteration % PROBE_AT_CEILING == 0
+    return age <= PROBE_FIRST or iteration % PROBE_EVERY == 0
 
 
 def descend(state: Iterate[Any]) -> Tensor:
@@ -52,6 +60,8 @@ class AutoMemory:
     moments: tuple[Moments, ...] = own(())
     # Whether the model began pretrained, so that its drift limits the stepsize.
     careful: bool = False
+    # What rounding has kept back of this peer's last message.
+    residual: Tensor | None = own()
 
 
 class Auto(Method[AutoMemory]):
@@ -85,10 +95,13 @@ class Auto(Method[AutoMemory]):
         return AutoMemory(memory.origin, careful=memory.careful)
 
     def begin(self, state: Iterate[AutoMemory], it: Iteration) -> Iterate[AutoMemory]:
+        # The owners may have changed, and with them what this peer's residual is of.
+        state = replace(state, memory=replace(state.memory, residual=None))
         return self._directed(state, it, it.gradient(state.x), probe=None)
 
     def step(self, state: Iterate[AutoMemory], it: Iteration) -> Iterate[AutoMemory]:
-        due = state.memory.age <= PROBE_FIRST or it.number % PROBE_EVERY == 0
+        at_ceiling = state.stepsize >= self.max_stepsize and not state.memory.careful
+        due = probes(it.number, state.memory.age, at_ceiling)
         moved = replace(state, x=descend(state))
         if not (it.adapts and due):
             return self._directed(moved, it, it.gradient(moved.x), probe=None)
@@ -118,8 +131,9 @@ class Auto(Method[AutoMemory]):
                 shard, direction.look_ahead(mean, moments[-1]), moments[-1], state
             )
 
-        pieces = model_pieces("g", g, self.problem.shards, it.gate, it.pace.bits, finish)
-        lengths = g.new_zeros(2)
+        residual = next_residual(memory.residual, g, it.pace.bits)
+        pieces = model_pieces("g", g, self.problem.shards, it.gate, it.pace.bits, finish, residual)
+        lengths = g.new_zeros(2, device="cpu")
         statistics = statistics_piece("statistics", it.statistics, pieces[0].owner)
         beside = [statistics]
         if probe is not None:
@@ -133,7 +147,7 @@ class Auto(Method[AutoMemory]):
         if drift is not None:
             stepsize = min(stepsize, pretrained.stepsize_limit(state.stepsize, *drift.tolist()))
         aged = replace(memory, age=memory.age + 1, bounds=bounds, moments=tuple(moments))
-        return Iterate(state.x, g, stepsize, aged)
+        return Iterate(state.x, g, stepsize, replace(aged, residual=residual))
 
     def _exchange(self, state: Iterate[AutoMemory], it: Iteration, pieces: list[Piece]) -> Bounds:
         return it.gate.mean(Fact.GRADIENTS, pieces, state.memory.bounds)
@@ -201,7 +215,8 @@ class PrivateAuto(Auto):
             tensors = list(map(Tensor.view, origin.split(sizes), shapes))
             walk = self.max_stepsize * math.sqrt(self.problem.planned_steps)
             reaches = pretrained.private_reaches(tensors, self._hidden)
-            pairs = zip(reaches, direction.size_factors(origin, sizes, PRIVATE_RMS), strict=True)
+            factors = map(float, direction.size_factors(origin, sizes, PRIVATE_RMS))
+            pairs = zip(reaches, factors, strict=True)
             brakes = (min(reach / (walk * factor), 1.0) for reach, factor in pairs)
             by_shard = {s.start: list(itertools.islice(brakes, len(s.sizes))) for s in shards}
             self._braked = origin, by_shard

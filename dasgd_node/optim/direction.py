@@ -129,16 +129,17 @@ def scale_by_tensor_size(step: Tensor, x: Tensor, sizes: Sequence[int], usual: f
     return scale_tensors(step, sizes, size_factors(x, sizes, usual))
 
 
-def size_factors(x: Tensor, sizes: Sequence[int], usual: float) -> list[float]:
-    norms = torch.stack(torch._foreach_norm(x.split_with_sizes(sizes))).tolist()
-    return [
-        min(max(norm / math.sqrt(size) / usual, 1.0), MAX_STEP_FACTOR)
-        for norm, size in zip(norms, sizes, strict=True)
-    ]
+def size_factors(x: Tensor, sizes: Sequence[int], usual: float) -> Sequence[Tensor]:
+    """They stay on x's device, which spares a GPU a wait."""
+    norms = torch._foreach_norm(x.split_with_sizes(sizes))
+    torch._foreach_div_(norms, [math.sqrt(size) * usual for size in sizes])
+    return torch.stack(norms).clamp_(1, MAX_STEP_FACTOR).unbind()
 
 
-def scale_tensors(step: Tensor, sizes: Sequence[int], factors: Sequence[float]) -> Tensor:
-    torch._foreach_mul_(step.split_with_sizes(sizes), factors)
+def scale_tensors(
+    step: Tensor, sizes: Sequence[int], factors: Sequence[float] | Sequence[Tensor]
+) -> Tensor:
+    torch._foreach_mul_(step.split_with_sizes(sizes), factors)  # type: ignore[arg-type]
     return step
 
 

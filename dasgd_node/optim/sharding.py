@@ -16,8 +16,6 @@ from dasgd_node.privacy.gate import Gate
 # Tensors are handled together up to this many values, or up to one peer's share of the model.
 SHARD_VALUES = 2**20
 LEAST_SHARD_VALUES = 2**15
-# With more members, 16 bits would leave each under ten for its own values.
-MOST_MEMBERS_AT_16_BITS = 31
 # Statistics differ widely in size, so each run of this many has a scale of its own.
 STATISTICS_BLOCK = 64
 
@@ -81,14 +79,12 @@ def model_pieces(
     gate: Gate,
     bits: int = 32,
     finish: Callable[[Shard, Tensor], Tensor] = lambda shard, mean: mean,
+    residual: Tensor | None = None,
 ) -> list[Piece]:
-    """A vector like x, to be overwritten with the results. `bits` under 32 allows rounding.
+    """A vector like x, to be overwritten with the results.
 
-    Matrices go up in twice `bits`, which leaves room for carries and spikes. The rest goes up
-    whole, since Adam's scaling would magnify the errors of its small values.
+    At 16 `bits` only the results are rounded. Fewer need the `residual` from `next_residual`.
     """
-    full = 8 * vector.element_size()
-    narrow = bits == 8 and len(gate.members) <= MOST_MEMBERS_AT_16_BITS
     owners = gate.owners(tuple(shard.size for shard in shards))
     return [
         Piece(
@@ -98,11 +94,19 @@ def model_pieces(
             sizes=shard.sizes,
             result=values,
             finish=partial(finish, shard),
-            bits_up=16 if narrow and shard.shape else full,
+            bits_up=8 * vector.element_size(),
             bits_down=bits,
+            residual=None if residual is None else shard.of(residual),
         )
         for shard, owner in zip(shards, owners, strict=True)
     ]
+
+
+def next_residual(last: Tensor | None, like: Tensor, bits: int) -> Tensor | None:
+    """A copy of what rounding has kept back, if `bits` are so few that they need error feedback."""
+    if bits >= 16:
+        return None
+    return torch.zeros_like(like, device="cpu") if last is None else last.to("cpu", copy=True)
 
 
 def statistics_piece(name: str, values: Tensor, owner: str) -> Piece:

@@ -9,14 +9,14 @@ from torch import Tensor
 
 from dasgd_node.collectives.sum import Bounds
 from dasgd_node.optim.method import Iterate, Iteration, Method, own
-from dasgd_node.optim.sharding import model_pieces, statistics_piece
+from dasgd_node.optim.sharding import model_pieces, next_residual, statistics_piece
 from dasgd_node.privacy.gate import Fact, Gate
 
 Inner = TypeVar("Inner")
 Outer = TypeVar("Outer")
 
-# The share of a correction that each exchange replaces. A few batches give a noisy one.
-CORRECTION_RATE = 0.5
+# The noise in the peers' moves cancels in their mean, which can therefore be taken further.
+OUTER_STEPSIZE = 1.4
 # The average weighs iteration t by about t to one less than this power.
 AVERAGE_POWER = 10
 
@@ -59,17 +59,15 @@ class LocalMemory(Generic[Inner]):
     taken: int = 0
     last_taken: int = 0
     bounds: Bounds = field(default_factory=dict)
-    correction: Tensor | None = own()
-    # This peer's mean gradient since the last exchange.
-    mean: Tensor | None = own()
+    # What rounding has kept back of this peer's last message.
+    residual: Tensor | None = own()
 
 
 class LocalSteps(_Wrapper[LocalMemory[Any]]):
     """Several iterations between exchanges, when the pace asks for that.
 
-    A peer steps on its own gradient plus a correction. At each exchange the peers average x, and
-    the correction moves towards how far the peer's mean gradient has been from the network's, as
-    in SCAFFOLD (Karimireddy et al. 2020).
+    A peer steps on its own gradients. At each exchange all go from the last common x along the
+    mean of their moves.
     """
 
     def __init__(self, inner: Method[Any]) -> None:
@@ -83,26 +81,23 @@ class LocalSteps(_Wrapper[LocalMemory[Any]]):
         return LocalMemory(self.inner.restarted(memory.inner, x))
 
     def begin(self, state: Iterate[Any], it: Iteration) -> Iterate[Any]:
+        # The owners may have changed, and with them what this peer's residual is of.
+        state = replace(state, memory=replace(state.memory, residual=None))
         state = _unwrapped(self._averaged(state, it))
         if it.pace.local_steps == 1:
             return _wrapped(self.inner.begin(state, it), LocalMemory(None))
-        begun = self.inner.begin(state, self._on_its_own(it, None, []))
+        begun = self.inner.begin(state, self._on_its_own(it))
         return _wrapped(begun, LocalMemory(None, base=state.x))
 
     def step(self, state: Iterate[Any], it: Iteration) -> Iterate[Any]:
         memory = state.memory
         if memory.base is None:
             return _wrapped(self.inner.step(_unwrapped(state), it), memory)
-        gradients: list[Tensor] = []
-        state = self.inner.step(
-            _unwrapped(state), self._on_its_own(it, memory.correction, gradients)
-        )
-        taken = memory.taken + 1
-        mean = gradients[-1] if memory.mean is None else memory.mean.lerp(gradients[-1], 1 / taken)
-        state = _wrapped(state, memory, taken=taken, mean=mean)
-        # The corrections start from nothing, so the first exchanges come sooner.
+        stepped = self.inner.step(_unwrapped(state), self._on_its_own(it))
+        state = _wrapped(stepped, memory, taken=memory.taken + 1)
+        # The model changes fastest at the start, so the first exchanges come sooner.
         due = min(it.pace.local_steps, max(2, 2 * memory.last_taken))
-        return self._exchanged(state, it) if taken >= due else state
+        return self._exchanged(state, it) if state.memory.taken >= due else state
 
     def final(self, state: Iterate[Any], it: Iteration) -> Tensor:
         return self._averaged(state, it).x
@@ -110,43 +105,39 @@ class LocalSteps(_Wrapper[LocalMemory[Any]]):
     def common_point(self, state: Iterate[Any]) -> Tensor:
         return state.x if state.memory.base is None else state.memory.base
 
-    def _on_its_own(
-        self, it: Iteration, correction: Tensor | None, seen: list[Tensor]
-    ) -> Iteration:
-        """The iteration with no neighbours. `seen` collects the gradients before correction."""
+    def _on_its_own(self, it: Iteration) -> Iteration:
+        """The iteration with no neighbours."""
 
-        def corrected(x: Tensor, _: int) -> tuple[Tensor, float, Tensor]:
-            seen[:] = [it.gradient(x)]
-            return seen[0] + (0 if correction is None else correction), 0, x[:0]
+        def objective(x: Tensor, _: int) -> tuple[Tensor, float, Tensor]:
+            return it.gradient(x), 0, x[:0]
 
-        return Iteration(it.number, corrected, self._alone, adapts=it.adapts, watch=it.watch)
+        return Iteration(it.number, objective, self._alone, adapts=it.adapts, watch=it.watch)
 
-    def _averaged(self, state: Iterate[Any], it: Iteration) -> Iterate[Any]:
-        """The state with the members' mean x and stepsize. Only moves travel, which round well."""
+    def _averaged(self, state: Iterate[Any], it: Iteration, reach: float = 1) -> Iterate[Any]:
+        """The state after `reach` times the members' mean move, with their mean stepsize."""
         if (base := state.memory.base) is None:
             return state
-        move = state.x - base
-        pieces = model_pieces("move", move, self.problem.shards, it.gate, it.pace.bits)
+        move, bits = state.x - base, it.pace.bits
+        residual = next_residual(state.memory.residual, move, bits)
+        pieces = model_pieces("move", move, self.problem.shards, it.gate, bits, residual=residual)
         stepsize = statistics_piece("stepsize", _scalars(state.stepsize), pieces[0].owner)
         bounds = it.gate.mean(Fact.GRADIENTS, [stepsize, *pieces], state.memory.bounds)
-        memory = replace(state.memory, base=move.add_(base), bounds=bounds)
-        return Iterate(move, state.y1, max(stepsize.result.item(), 0.0), memory)
+        x = move.mul_(reach).add_(base)
+        memory = replace(state.memory, base=x, bounds=bounds, residual=residual)
+        return Iterate(x, state.y1, max(stepsize.result.item(), 0.0), memory)
 
     def _exchanged(self, state: Iterate[Any], it: Iteration) -> Iterate[Any]:
-        loss_before, state = it.loss, self._averaged(state, it)
+        reach = OUTER_STEPSIZE if len(it.gate.members) > 1 else 1
+        loss_before, state = it.loss, self._averaged(state, it, reach)
         # Only at one and the same x do the peers' statistics show how their data differ.
         it.gradient(state.x)
-        memory, mean = state.memory, state.memory.mean.clone()
-        pieces = model_pieces("g", mean, self.problem.shards, it.gate, it.pace.bits)
-        statistics = statistics_piece("statistics", it.statistics, pieces[0].owner)
-        losses = statistics_piece("losses", _scalars(loss_before, it.loss), pieces[0].owner)
-        bounds = it.gate.mean(Fact.GRADIENTS, [statistics, losses, *pieces], memory.bounds)
+        memory, (owner,) = state.memory, it.gate.owners((1,))
+        statistics = statistics_piece("statistics", it.statistics, owner)
+        losses = statistics_piece("losses", _scalars(loss_before, it.loss), owner)
+        bounds = it.gate.mean(Fact.GRADIENTS, [statistics, losses], memory.bounds)
         before, after = losses.result.tolist()
         it.pooled, it.losses = statistics.result, (before, after)
-        correction = mean.sub_(memory.mean).mul_(CORRECTION_RATE)
-        if memory.correction is not None:
-            correction.add_(memory.correction, alpha=1 - CORRECTION_RATE)
-        fresh = LocalMemory(memory.inner, memory.base, 0, memory.taken, bounds, correction)
+        fresh = replace(memory, taken=0, last_taken=memory.taken, bounds=bounds)
         return replace(state, memory=fresh)
 
 

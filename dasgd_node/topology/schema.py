@@ -176,6 +176,19 @@ class Topology(Section):
         return self
 
     @model_validator(mode="after")
+    def _check_traffic(self) -> Self:
+        reasons = {
+            "under privacy every value travels masked, and masks cannot be rounded": self.budget,
+            f"`{self.algorithm.name}` exchanges whole vectors at every iteration": (
+                not self.algorithm.spec.sums
+            ),
+            "a full batch converges only on exact sums": self.training.batch_size == "full",
+        }
+        if self.network.traffic == "low" and (found := [r for r in reasons if reasons[r]]):
+            raise ValueError(f"network.traffic: `low` cannot be used, since {found[0]}")
+        return self
+
+    @model_validator(mode="after")
     def _check_peers(self, info: ValidationInfo) -> Self:
         if info.context:
             self._folder = info.context["folder"]

@@ -151,7 +151,7 @@ class Training(Section):
 
 
 class Network(Section):
-    """Deadlines and recovery. Times are in seconds."""
+    """Deadlines, recovery and traffic. Times are in seconds."""
 
     start_timeout: Positive = Field(600, description="How long to await all peers at the start.")
     peer_timeout: Positive = Field(10, description="Silence after which a neighbour is lost.")
@@ -161,6 +161,9 @@ class Network(Section):
     quorum: Count | None = Field(None, description="Peers needed to go on. Default: a majority.")
     checkpoint_every: Positive = Field(60, description="Time between checkpoints.")
     certs: str = Field("certs", description="The folder of certificates and keys.")
+    traffic: Annotated[Literal["auto", "low"], AnyCase] = Field(
+        "auto", description="`low` sends as few bytes as the accuracy allows, on any link."
+    )
 
 
 class Privacy(Section):

@@ -1,6 +1,7 @@
 """The exact sum over trees, and the collectives that share them."""
 
 import threading
+import zlib
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -11,7 +12,7 @@ from hypothesis import strategies as st
 
 from dasgd_node.collectives import gossip
 from dasgd_node.collectives import sum as tree_sum
-from dasgd_node.collectives.codecs import BLOCK, FixedPoint, Rounding
+from dasgd_node.collectives.codecs import BLOCK, FixedPoint, Quantiser, Rounding
 from dasgd_node.collectives.sum import Piece, assign_owners, tree_mean
 from dasgd_node.collectives.trees import all_gather
 from dasgd_node.collectives.votes import Ballot
@@ -47,10 +48,10 @@ def at_every_peer(weights, work):
         return zip(*pool.map(run, range(len(weights.rows)), weights.rows), strict=True)
 
 
-def mean_of(group, vector, bounds, owners, **widths):
+def mean_of(group, vector, bounds, owners):
     parts = (vector := vector.clone()).tensor_split(len(owners))
     pieces = [
-        Piece(str(place), owner, part, [len(part)], part, **widths)
+        Piece(str(place), owner, part, [len(part)], part)
         for place, (owner, part) in enumerate(zip(owners, parts, strict=True))
     ]
     return vector, tree_mean(group, "test", pieces, bounds)
@@ -79,8 +80,7 @@ def test_the_sum_does_not_depend_on_the_graph_or_the_owner():
     assert torch.equal(found[0], found[2])
 
 
-@pytest.mark.parametrize("bits", [32, 16])
-def test_a_spike_at_one_peer_is_summed_whole_and_steady_values_go_once(bits, monkeypatch):
+def test_a_spike_at_one_peer_is_summed_whole_and_steady_values_go_once(monkeypatch):
     monkeypatch.setattr(tree_sum, "BUNDLE", 1000)
     monkeypatch.setattr(tree_sum, "PARCEL", 3072)
     torch.manual_seed(0)
@@ -91,17 +91,17 @@ def test_a_spike_at_one_peer_is_summed_whole_and_steady_values_go_once(bits, mon
         bounds, results = {}, []
         for vector in vectors[:, index]:
             before = group._mesh.bytes_sent
-            mean, bounds = mean_of(group, vector, bounds, group.members * 2, bits_up=bits)
+            mean, bounds = mean_of(group, vector, bounds, group.members * 2)
             results.append((mean, group._mesh.bytes_sent - before))
         return results
 
     results, _ = at_every_peer(weights, work)
     for (mean, _), expected in zip(results[0], vectors.mean(1), strict=True):
-        assert (mean - expected).abs().max() < (1e-6 if bits == 32 else 0.01) * expected.abs().max()
-    assert results[0][1][1] == pytest.approx(0.8 * 40_000 * (4 + bits / 8), rel=0.01)
+        assert (mean - expected).abs().max() < 1e-6 * expected.abs().max()
+    assert results[0][1][1] == pytest.approx(0.8 * 40_000 * 8, rel=0.01)
 
 
-@given(st.sampled_from([16, 32, 64]), st.integers(1, 1024), st.integers(-80, 80))
+@given(st.sampled_from([32, 64]), st.integers(1, 1024), st.integers(-80, 80))
 def test_the_members_largest_values_cannot_overflow_the_integers(bits, members, bound):
     codec = FixedPoint([2], np.dtype(np.float32), bits, members)
     largest = np.nextafter(np.float32(2.0**bound), np.float32(0))
@@ -112,16 +112,64 @@ def test_the_members_largest_values_cannot_overflow_the_integers(bits, members, 
     assert total == pytest.approx(values.astype(float) * members, rel=1e-6)
 
 
-@given(st.integers(1, 700), st.sampled_from([8, 16]), st.floats(-36, 12), st.integers(0, 99))
-def test_rounding_errs_by_half_a_step_and_keeps_zeros_and_the_tail(length, bits, size, seed):
+@given(st.integers(1, 700), st.floats(-36, 12), st.integers(0, 99))
+def test_rounding_errs_by_half_a_step_and_keeps_zeros_and_the_tail(length, size, seed):
     torch.manual_seed(seed)
     vector = (torch.randn(length) * (torch.rand(length) < 0.7) * 10**size).numpy()
-    codec, back = Rounding(length, vector.dtype, bits), np.empty_like(vector)
+    codec, back = Rounding(length, vector.dtype, 16), np.empty_like(vector)
     codec.decode(codec.encode(vector), back)
     assert (back == vector)[length // BLOCK * BLOCK :].all()
     assert not back[vector == 0].any()
-    step = max(np.abs(vector).max() / (2 ** (bits - 1) - 1), torch.finfo().tiny)
+    step = max(np.abs(vector).max() / (2**15 - 1), torch.finfo().tiny)
     assert np.abs(back - vector).max() <= 0.51 * step
+
+
+@given(st.integers(1, 3000), st.floats(-15, 12), st.integers(0, 99))
+def test_quantising_errs_by_half_a_step_of_each_block_and_keeps_zeros(length, size, seed):
+    torch.manual_seed(seed)
+    vector = (torch.randn(length) ** 3 * (torch.rand(length) < 0.7) * 10**size).numpy()
+    data, sent = (codec := Quantiser(length, 3)).encode(vector)
+    assert (codec.decode(data) == sent).all()
+    assert not sent[vector == 0].any()
+    for start in range(0, length, BLOCK):
+        block, error = vector[start:][:BLOCK], (sent - vector)[start:][:BLOCK]
+        assert np.abs(error).max() <= 0.26 * np.linalg.norm(block.astype(float)) / BLOCK**0.5
+
+
+@pytest.mark.parametrize(("share", "bits"), [(1, 3.3), (0.02, 0.25)])
+def test_quantised_values_take_few_bits_and_untouched_rows_next_to_none(share, bits):
+    torch.manual_seed(0)
+    rows = torch.randn(500, 384) * (torch.rand(500, 1) < share)
+    assert 8 * len(Quantiser(rows.numel(), 3).encode(rows.flatten().numpy())[0]) < bits * 192_000
+
+
+@given(st.binary(max_size=300), st.booleans())
+def test_bytes_that_no_quantiser_gave_are_refused_or_finite(raw, packed):
+    data = np.frombuffer(zlib.compress(raw.ljust(130, b"\1")[:130]) if packed else raw, np.uint8)
+    try:
+        assert np.isfinite(Quantiser(100, 3).decode(data)).all()
+    except ValueError as refusal:
+        assert str(refusal).startswith("sent ")
+
+
+@settings(max_examples=8)
+@given(graphs(), st.integers(0, 99))
+def test_quantised_sums_agree_bit_for_bit_and_lose_nothing_over_time(weights, seed):
+    torch.manual_seed(seed)
+    vectors = torch.randn(6, len(weights.rows), 700)
+
+    def work(group, index):
+        residual, means = torch.zeros(700), vectors[:, index].clone()
+        for mean in means:
+            piece = Piece("g", "n1", mean, [700], mean, bits_down=3, residual=residual)
+            tree_mean(group, "test", [piece], {})
+        # The owner keeps back part of the mean, and the others part of the sum.
+        return means, residual / (1 if group.me == "n1" else len(group.members))
+
+    means, kept = zip(*next(iter(at_every_peer(weights, work))), strict=True)
+    assert all(torch.equal(mean, means[0]) for mean in means)
+    assert (means[0] - vectors.mean(1)).norm() < 0.35 * vectors.mean(1).norm()
+    assert torch.allclose(means[0].sum(0) + sum(kept), vectors.mean(1).sum(0), atol=1e-5)
 
 
 @given(graphs(), st.lists(st.integers(1, 10**6), min_size=1, max_size=20), st.data())

@@ -6,11 +6,13 @@ import pytest
 import torch
 from torch import nn
 
+from dasgd_node.errors import InputError
 from dasgd_node.node import pacing
 from dasgd_node.node.pacing import Timed
 from dasgd_node.optim.vectors import sketch
+from dasgd_node.topology.reading import parse_topology
 from tests.faults import QUICK, Network
-from tests.harness import metrics, ring, simulated, summary
+from tests.harness import ROOT, metrics, ring, simulated, summary
 from tests.node.test_checkpoints import interrupt, noisy, trace
 
 SLOW_LINKS = (0, "weather", 0.05, 1 / 30_000)
@@ -46,15 +48,38 @@ def timed(document, out, *conditions):
 
 @pytest.fixture
 def local_steps(monkeypatch):
-    monkeypatch.setattr(pacing, "choose_pace", lambda *facts: (8, 8 if facts[-1] >= 8 else 1))
+    monkeypatch.setattr(pacing, "choose_pace", lambda *facts: (3, 8 if facts[-1] >= 8 else 1))
 
 
 def test_a_slow_link_gets_fewer_bits_and_fewer_exchanges(tmp_path):
     ending = timed(digits(2, iterations=96), tmp_path, SLOW_LINKS)
-    assert ending["pace"]["bits"] == 8
+    assert ending["pace"]["bits"] == 3
     assert ending["pace"]["local_steps"] > 1
     assert ending["test_accuracy"] > 0.93
-    assert "8-bit values every" in events(tmp_path / "n1")[-1]["message"]
+    assert "3-bit values every" in events(tmp_path / "n1")[-1]["message"]
+
+
+def test_low_traffic_reaches_the_same_score_on_a_thirtieth_of_the_bytes(tmp_path):
+    document = digits(3, iterations=120)
+    simulated(document, tmp_path / "usual")
+    simulated(document | {"network": {"traffic": "Low"}}, tmp_path / "low")
+    usual, low = (summary(tmp_path / name / "n1") for name in ("usual", "low"))
+    assert low["bytes_sent"] < usual["bytes_sent"] / 30
+    assert low["test_accuracy"] > usual["test_accuracy"] - 0.015
+    assert len({(tmp_path / f"low/n{i}/model.safetensors").read_bytes() for i in range(3)}) == 1
+
+
+@pytest.mark.parametrize(
+    ("keys", "reason"),
+    [
+        ({"privacy": {"epsilon": 3}, "training": {}}, "masks cannot be rounded"),
+        ({"algorithm": "paper"}, "`paper` exchanges whole vectors"),
+        ({"training": {"batch_size": "full"}}, "only on exact sums"),
+    ],
+)
+def test_low_traffic_is_refused_where_it_could_save_nothing(keys, reason):
+    with pytest.raises(InputError, match=reason):
+        parse_topology(digits(3) | keys | {"network": {"traffic": "low"}}, ROOT)
 
 
 @pytest.mark.parametrize("choice", [{"algorithm": "paper"}, {"pace": "fixed"}], ids=str)

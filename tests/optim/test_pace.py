@@ -15,8 +15,8 @@ WORK = {"values": 400_000, "hops": 4, "rounds": True, "most_steps": 78}
     [
         (10_000, 0.0002, (32, 1)),
         (1000, 0.001, (16, 1)),
-        (100, 0.01, (8, 1)),
-        (10, 0.05, (8, 32)),
+        (100, 0.01, (3, 1)),
+        (10, 0.05, (3, 32)),
         (10_000, 0.15, (32, 32)),
     ],
 )
@@ -27,7 +27,18 @@ def test_the_slowest_link_decides_the_pace(megabits, latency, pace):
 
 def test_a_quick_exchange_or_a_low_limit_gets_no_local_steps():
     assert choose_pace([Timing(busy=1e-4, latency=0.04)], **WORK)[1] == 1
-    assert choose_pace([Timing(busy=0.01, latency=1)], **WORK | {"most_steps": 5})[1] == 1
+    assert choose_pace([Timing(busy=0.01, latency=1)], **WORK | {"most_steps": 3})[1] == 1
+
+
+def test_one_member_that_spares_its_link_sets_the_pace_on_any_link():
+    timings = [Timing(busy=0.06), Timing(sparing=True)]
+    assert choose_pace(timings, **WORK) == (3, 32)
+    assert choose_pace(timings, **WORK | {"rounds": False, "most_steps": 10}) == (32, 10)
+
+
+def test_a_large_model_on_a_slow_link_takes_local_steps_from_the_start():
+    untimed = Timing(latency=0.01, per_byte=8e-6 / 20)
+    assert choose_pace([untimed] * 3, **WORK | {"values": 22_000_000}) == (3, 32)
 
 
 @given(st.floats(0.01, 50), st.floats(1e-5, 1), st.integers(1, 512))
