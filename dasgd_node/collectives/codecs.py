@@ -7,6 +7,8 @@ from collections.abc import Sequence
 import numpy as np
 
 BLOCK = 128
+# No longer vector is sent. It is so far under the root of float32's range that no norm overflows.
+LARGEST_NORM = 1e15
 # The exponent of a tensor of zeros, and the bound of one that has not been seen.
 NOTHING = -(2**15)
 # By the integers' bits: how many bits a new bound leaves free above the largest value, and how

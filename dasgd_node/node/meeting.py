@@ -16,6 +16,7 @@ from pydantic import BaseModel
 from dasgd_node.collectives.trees import all_gather
 from dasgd_node.data.spec import DataSpec
 from dasgd_node.errors import InputError
+from dasgd_node.node.first_weights import Differences
 from dasgd_node.node.record import Record
 from dasgd_node.node.replica import OtherCode, Replica
 from dasgd_node.objective.task import Task
@@ -128,17 +129,23 @@ def catch_up(group: Group, gate: Gate, notes: Notes, replica: Replica, continues
         return all(note.begun for note in notes.values())
     received: list[bytes] = []
     refused = False
+    # A private run sends whole vectors anyway, and tells no digest of a member's own weights.
+    known = None if ahead or gate.private else Differences.among(gate, replica)
 
     def take(data: bytes) -> None:
         nonlocal refused
         received.append(data)
         try:
-            replica.restore(Record.unpack(data), own=False)
+            record = Record.unpack(data)
+            replica.restore(known.filled(record) if known else record, own=False)
         except OtherCode:
             refused = True
 
     def pack() -> bytes:
-        return received.pop() if received else replica.record(own=False, frozen=rounded).pack()
+        if received:
+            return received.pop()
+        record = replica.record(own=False, frozen=rounded)
+        return (known.thinned(record) if known else record).pack()
 
     gate.broadcast(Fact.STATE, holders, pack, take)
     verdicts = all_gather(group, "code", refused, bool)

@@ -92,7 +92,7 @@ class Replica:
         """The objective. A private one ignores the iteration, so a retry takes a new batch."""
         allocation, samples = self.state.ledger.spec.allocation, self.learner.samples
         if not (allocation and self.private_gradients):
-            return self.learner.gradient(x, iteration)
+            return self.learner.sound_gradient(x, iteration)
         people = samples.secret_sample(allocation.training.rate)
         return *self.private_gradients.sum(x, people, samples.fetch), x[:0]
 

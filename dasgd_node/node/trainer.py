@@ -189,8 +189,8 @@ class Trainer:
             new = self._method.step(replace(old, stepsize=state.stepsize), it)
             self._absorb_statistics(state, it)
         self._hooks.count_gradient(sum(self._pacer.gradients))
-        # A step that overflows is left out.
-        sound = is_sound(new.x)
+        # A step that overflows is left out. A synchronous method's gradient has vouched for x.
+        sound = (self._method.synchronous and not it.troubled) or is_sound(new.x)
         stepsize = state.recovery.capped(new.stepsize) if adapts else old.stepsize
         stepped = replace(
             state,

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import default_collate
 
+from dasgd_node.collectives.codecs import LARGEST_NORM
 from dasgd_node.data.batches import Batch, Samples, Splitter, in_chunks
 from dasgd_node.data.card import COX, RECONSTRUCTION
 from dasgd_node.data.seeds import derive, seed_torch
@@ -92,22 +93,12 @@ class Learner:
 
     def gradient(self, x: Tensor, iteration: int) -> tuple[Tensor, float, Tensor]:
         """This peer's weighted gradient, its loss and its weighted BatchNorm moments."""
-        key = 0 if self._exact_gradients else iteration
-        if self._batches[0] != key:
-            batches = self.samples.training(iteration)
-            self._batches = key, [self.model.placed(batch) for batch in batches]
-        batches = self._batches[1]
-        self.flat.write(x)
-        # Both gradients of an iteration must see the same dropout masks.
-        seed_torch(derive(self._seed, "model", key), self.model.device)
-        gradient, loss = self._mean_gradient(batches, key)
-        if self._l2:
-            gradient.add_(x, alpha=self._l2)
-            loss += self._l2 / 2 * torch.dot(x, x).item()
-        moments = self.norms.moments()
-        if self.weight != 1:
-            gradient, moments = gradient.mul_(self.weight), moments * self.weight
-        return gradient, loss, moments
+        return self._gradient(x, iteration)[:3]
+
+    def sound_gradient(self, x: Tensor, iteration: int) -> tuple[Tensor, float, Tensor]:
+        """The same, but the loss is NaN if x, the gradient or the moments may not be sent."""
+        gradient, loss, moments, sound = self._gradient(x, iteration)
+        return gradient, loss if sound else math.nan, moments
 
     @torch.no_grad()
     def evaluate(
@@ -202,7 +193,31 @@ class Learner:
             for key, name in saved_names(self.model.module).items()
         }
 
-    def _mean_gradient(self, batches: list[Batch], key: int) -> tuple[Tensor, float]:
+    def _gradient(self, x: Tensor, iteration: int) -> tuple[Tensor, float, Tensor, bool]:
+        key = 0 if self._exact_gradients else iteration
+        if self._batches[0] != key:
+            batches = self.samples.training(iteration)
+            self._batches = key, [self.model.placed(batch) for batch in batches]
+        batches = self._batches[1]
+        self.flat.write(x)
+        # Both gradients of an iteration must see the same dropout masks.
+        seed_torch(derive(self._seed, "model", key), self.model.device)
+        gradient, loss = self._mean_gradient(batches, key)
+        if self._l2:
+            gradient.add_(x, alpha=self._l2)
+        moments = self.norms.moments()
+        if self.weight != 1:
+            gradient, moments = gradient.mul_(self.weight), moments * self.weight
+        # The one point of an iteration at which the host waits for a GPU's work.
+        read = [loss, *(torch.dot(vector, vector) for vector in (x, gradient, moments))]
+        value, *squares = torch.stack(read).tolist()
+        if not math.isfinite(value) and not self.model.private:
+            for batch in batches:
+                batch.require_finite()
+        value += self._l2 / 2 * squares[0] if self._l2 else 0
+        return gradient, value, moments, all(square < LARGEST_NORM**2 for square in squares)
+
+    def _mean_gradient(self, batches: list[Batch], key: int) -> tuple[Tensor, Tensor]:
         """The gradient and the loss over all the batches' labels.
 
         Where samples hold different numbers of labels, the gradient is scaled by these batches'
@@ -212,7 +227,7 @@ class Learner:
         # One whole batch of plain samples needs no counting.
         total = sum(map(model.count, batches)) if usual or len(batches) > 1 else None
 
-        def backward(part: Batch) -> tuple[Tensor, float]:
+        def backward(part: Batch) -> tuple[Tensor, Tensor]:
             share = 1.0
             if not any(part is batch for batch in batches):
                 part = model.placed(part)
@@ -221,11 +236,8 @@ class Learner:
                 share = model.count(part) / max(total or model.count(batches[0]), 1)
             if not share and model.step:
                 # A mean over no labels is not a number.
-                return self.flat.read().zero_(), 0.0
-            gradient, loss = model.gradient(part, share, model.bfloat16)
-            if not math.isfinite(loss) and not model.private:
-                part.require_finite()
-            return gradient, loss
+                return (zeros := self.flat.read().zero_()), zeros.new_zeros(())
+            return model.queued_gradient(part, share, model.bfloat16)
 
         parts = (part for batch in batches for part in self._training_parts.run(backward, batch))
         with blaming("cannot compute a gradient"):

@@ -44,10 +44,11 @@ from dasgd_node.topology.settings import Training
 # Below this many multiplications a batch, converting to bfloat16 costs more than it saves.
 BFLOAT16_WORK = 2e8
 BFLOAT16_COSINE = 0.98
-# With this many multiplications for each sample and trained value, a step and its exchange cost
-# little beside a gradient. Smaller batches then learn more in the same time.
-HEAVY_WORK = 128
-HEAVY_BATCH = 32
+# With this many multiplications in a batch for each trained value, a step and its exchange cost
+# little beside the gradient. A smaller batch that still has them learns more in the same time.
+AMPLE_WORK = 1024
+# No batch is cut below these, on a CPU and on an accelerator, which would wait for its host.
+LEAST_BATCH, LEAST_ACCELERATED_BATCH = 16, 32
 # The rows of a batch that only has to show how the model is built.
 FEW_ROWS = 2
 
@@ -153,10 +154,16 @@ class PreparedModel:
 
     def gradient(self, batch: Batch, share: float, bfloat16: bool) -> tuple[Tensor, float]:
         """The flat gradient and the loss, each times the batch's `share` of the samples."""
+        gradient, loss = self.queued_gradient(batch, share, bfloat16)
+        return gradient, loss.item()
+
+    def queued_gradient(self, batch: Batch, share: float, bfloat16: bool) -> tuple[Tensor, Tensor]:
+        """The same, without waiting for the device."""
         factor = share / self.loss_unit
         with self.isolated():
             loss = self.loss(batch, bfloat16)
-            return self.flat.gradient(loss if factor == 1 else loss * factor), loss.item() * share
+            gradient = self.flat.gradient(loss if factor == 1 else loss * factor)
+        return gradient, loss.detach().reshape(()).to(gradient.dtype) * share
 
     def trial(self, batch: Batch) -> Any:
         """A pass in evaluation mode, to the end of what the user's code computes."""
@@ -277,9 +284,12 @@ def flatten(model: PreparedModel, setting: Setting) -> None:
 
 
 def shrink_heavy_batches(model: PreparedModel, setting: Setting) -> None:
-    heavy = setting.multiplications_a_sample >= HEAVY_WORK * model.flat.size
-    if heavy and setting.training.batch_size == "auto":
-        setting.samples.resize(min(setting.samples.batch_size, HEAVY_BATCH))
+    size = LEAST_BATCH if model.device.type == "cpu" else LEAST_ACCELERATED_BATCH
+    usual, ample = setting.samples.batch_size, AMPLE_WORK * model.flat.size
+    while size < usual and size * setting.multiplications_a_sample < ample:
+        size *= 2
+    if size < usual and setting.training.batch_size == "auto":
+        setting.samples.resize(size)
         setting.trial = model.placed(setting.samples.trial())
 
 

@@ -142,8 +142,10 @@ class Auto(Method[AutoMemory]):
         if drift is not None:
             beside.append(Piece("drift", statistics.owner, drift, [1, 1], drift, bits_up=64))
         bounds = self._exchange(state, it, [*beside, *pieces])
-        it.pooled, (change, before) = statistics.result, lengths.tolist()
-        stepsize = _adapted(state.stepsize, change, before, self)
+        it.pooled, stepsize = statistics.result, state.stepsize
+        if probe is not None:
+            change, before = lengths.tolist()
+            stepsize = _adapted(stepsize, change, before, self)
         if drift is not None:
             stepsize = min(stepsize, pretrained.stepsize_limit(state.stepsize, *drift.tolist()))
         aged = replace(memory, age=memory.age + 1, bounds=bounds, moments=tuple(moments))

@@ -20,6 +20,7 @@ from dasgd_node.topology.settings import Algorithm
 
 Memory = TypeVar("Memory")
 # This peer's gradient at x on an iteration's batch, its loss if any, and BatchNorm's moments.
+# The loss is NaN if x or any of these is not finite.
 Objective = Callable[[Tensor, int], tuple[Tensor, float | None, Tensor]]
 # Around a gradient, it fills a list with the last layer's input, if it can see that.
 Watch = Callable[[], AbstractContextManager[list[Tensor]]]
@@ -88,7 +89,7 @@ class Iteration:
     def gradient(self, x: Tensor) -> Tensor:
         """This peer's gradient, as a new tensor."""
         g, loss, self.statistics = self.objective(x, self.number)
-        if math.isfinite(loss or 0) and is_sound(g) and is_sound(self.statistics):
+        if math.isfinite(loss or 0):
             self.loss = loss
             return g
         self.loss, self.troubled, self.statistics = None, True, torch.zeros_like(self.statistics)

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-# Far enough below the square root of float32's range that no exchange overflows a norm.
-LARGEST_NORM = 1e15
+from dasgd_node.collectives.codecs import LARGEST_NORM
+
 # The values that are handled at a time, where a third vector would cost memory.
 _CHUNK = 2**20
 # A prime, so that a sketch's tiles do not line up with a matrix's rows.

@@ -1,11 +1,11 @@
-"""Time dasgd beside Flower and NVFlare, on an idle Linux machine.
+"""Time dasgd beside Flower, DistributedDataParallel and NVFlare, on an idle Linux machine.
 
     python -m venv build/peers && build/peers/bin/pip install -r scripts/speed/requirements.txt
     python -m scripts.speed all tables figure
 
 Each measurement adds a line to OUT/results.jsonl. `tables` prints the newest of each as Markdown,
 and `figure` draws the `loopback` race.
-`all` is every case but `search`, whose results are the default learning rates.
+`all` is every case but `search`, which found the rivals' learning rates.
 """
 
 import argparse
@@ -20,7 +20,7 @@ from scripts.speed.figure import draw_race
 from scripts.speed.markdown import markdown
 
 ALL = (
-    *("loopback", "links", "links-accuracy", "iteration"),
+    *("loopback", "links", "traffic", "fine-tuning", "iteration"),
     *("overhead", "memory", "lora", "straggler", "scale"),
 )
 CASES: dict[str, ModuleType] = {
@@ -45,15 +45,13 @@ def parse() -> argparse.Namespace:
 
     parser.add_argument("cases", nargs="+", choices=[*CASES, "all", *VIEWS], metavar="CASE")
     option("--out", Path, "runs/speed", "the folder of results, runs and shards")
-    option("--data", Path, "data", "holds, or receives, the folders mnist and cifar10")
+    option("--data", Path, "data", "holds mnist, fashion-mnist, cifar10 and sentences")
     option("--peers", Path, "build/peers/bin/python", "the Python that has Flower and NVFlare")
     option("--only", str, [], "measure only what has all these words in its labels", nargs="+")
-    option("--deadline", float, 600, "seconds after which a measurement is given up")
-    option("--mnist-rate", float, 0.3, "Flower's learning rate")
-    option("--cifar10-rate", float, 0.03, "Flower's learning rate")
-    option("--rates", float, None, "rates for `search`, in place of its own three", nargs="+")
+    option("--deadline", float, 3600, "seconds after which a measurement is given up")
+    option("--seeds", int, [42, 1010, 2024], "dasgd's seeds in a race", nargs="+")
     option("--rounds", int, 20, "Flower's rounds at most")
-    option("--epochs", float, None, "for links-accuracy, overhead (10) and straggler (2)")
+    option("--epochs", float, None, "for traffic, overhead (10), fine-tuning and straggler (2)")
     option("--iterations", int, None, "for iteration, memory, lora and scale; at least 3")
     option("--launched", int, [8, 16, 32], "sizes of gRPC networks in `scale`", nargs="*")
     option("--simulated", int, [64, 256], "sizes of simulated networks in `scale`", nargs="*")

@@ -13,7 +13,6 @@ from scripts.speed.processes import Crew, Failed, Row, Tail
 
 PEERS = 5
 SEED = 42
-TARGETS = {"mnist": 0.975, "cifar10": 0.78}
 # Modules that run in dasgd's environment, and in that of Flower and NVFlare.
 PROGRAMS, PEER_PROGRAMS = "scripts.speed.programs", "scripts.speed.peers"
 
@@ -23,27 +22,24 @@ class Bench:
         self.options, self.case, self.failures = options, "", 0
         self._out: Path = options.out.absolute()
         self._results = self._out / "results.jsonl"
-        self.runs, self._last_folder = self._out / "runs", ""
+        self.runs = self._out / "runs"
         self.runs.mkdir(parents=True, exist_ok=True)
 
-    def shards(self, data: str, limit: int | None = None) -> list[Path]:
+    def shards(self, data: str, limit: int | None = None, partition: str = "paper") -> list[Path]:
         """The peers' parts under deploy/paper-ring.yaml. They are written once, and not timed."""
         limit = limit or self.options.limit
-        folder = self._out / "data" / f"{data}-{limit or 'all'}"
+        folder = self._out / "data" / f"{data}-{partition}-{limit or 'all'}"
         files = [folder / f"n{index}.npz" for index in range(PEERS)]
         if not all(file.exists() for file in files):
-            arguments = data, self.options.data.absolute() / data, SEED, limit or 0, *files
+            source = self.options.data.absolute() / data
+            arguments = data, source, partition, SEED, limit or 0, *files
             with self.crew("shards") as crew:
                 crew.start("shards", sys.executable, "-m", f"{PROGRAMS}.shards", *arguments)
                 crew.wait()
         return files
 
-    def target(self, data: str) -> float:
-        return self.options.target or TARGETS[data]
-
     def crew(self, name: str, weighs: bool = False) -> Crew:
         folder = tempfile.mkdtemp(prefix=f"{self.case}-{name}-", dir=self.runs)
-        self._last_folder = Path(folder).name
         return Crew(Path(folder), self.options.deadline, weighs)
 
     def measure(self, labels: Row, how: Callable[..., Row], *arguments: Any) -> Row:
@@ -53,7 +49,7 @@ class Bench:
             return {}
         row = {"case": self.case, "labels": labels, "limit": self.options.limit}
         try:
-            row |= how(self, *arguments) | {"folder": self._last_folder}
+            row |= how(self, *arguments)
         except Failed as failure:
             row["failure"] = str(failure)
             self.failures += 1

@@ -6,25 +6,25 @@ from contextlib import suppress
 from scripts.speed.bench import PEER_PROGRAMS, SEED, Bench
 from scripts.speed.processes import HOST, Failed, Overdue, Row, Tail, free_ports
 from scripts.speed.relay import Link, relaying
+from scripts.speed.works import Work
 
 
-def flower_to_target(
-    bench: Bench, data: str, variant: str, rate: float, rounds: int, link: Link | None = None
-) -> Row:
-    shards, target = bench.shards(data), bench.target(data)
+def flower_to_target(bench: Bench, work: Work, rate: float, link: Link | None = None) -> Row:
+    shards, rounds = bench.shards(work.data), bench.options.rounds
+    target = bench.options.target or work.target
     threads = max(1, len(os.sched_getaffinity(0)) // len(shards))
     server, client = (
         (bench.options.peers, "-m", f"{PEER_PROGRAMS}.flower_{role}")
         for role in ("server", "client")
     )
     rows: list[Row] = []
-    with relaying(link) as relay, bench.crew(f"flower-{data}", weighs=True) as crew:
+    with relaying(link) as relay, bench.crew(f"flower-{work.data}", weighs=True) as crew:
         (port,) = free_ports(1)
         tail = Tail(file := crew.folder / "rounds.jsonl")
         crew.start("server", *server, f"{HOST}:{port}", len(shards), rounds, file)
         for index, shard in enumerate(shards):
             address = f"{HOST}:{relay.port(shard.stem, 'server', port) if relay else port}"
-            arguments = address, data, shard, variant, rate, threads, SEED + index
+            arguments = address, work.model, shard, rate, threads, SEED + index
             crew.start(shard.stem, *client, *arguments)
 
         def done() -> bool:

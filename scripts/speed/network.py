@@ -39,7 +39,6 @@ class Network:
     def __init__(self, crew: Crew, topology: Row) -> None:
         self._crew, self._topology = crew, topology
         self.out, self.file = crew.folder / "run", self._write("topology", topology)
-        self._operated = self.out
         self.rows: dict[str, list[Row]] = {peer["id"]: [] for peer in topology["peers"]}
         self._tails = {peer: Tail(self.out / peer / "metrics.jsonl") for peer in self.rows}
         # Each node's clock starts at most this long after the crew's.
@@ -60,8 +59,7 @@ class Network:
     ) -> None:
         """One `dasgd node` a peer. Each has a topology file that leads it through `relay`."""
         ports = dict(zip(self.rows, free_ports(len(self.rows)), strict=True))
-        self._operated = self._addressed("operator", ports)
-        command = *DASGD, "certs", self._operated
+        command = *DASGD, "certs", self._addressed("operator", ports)
         done = subprocess.run(
             command, cwd=ROOT, capture_output=True, text=True, timeout=CERTIFICATE_SECONDS
         )
@@ -74,9 +72,6 @@ class Network:
             }
             arguments = self._addressed(me, seen), "--id", me, "--out", self.out
             self._crew.start(me, *DASGD, "node", *arguments, **(variables or {}).get(me, {}))
-
-    def stop(self) -> None:
-        self._crew.start("stop", *DASGD, "stop", self._operated)
 
     def read(self) -> list[Row]:
         """Take in the rows that the nodes have written since the last call, and return them."""
@@ -95,15 +90,10 @@ class Network:
             return max(self._offsets[peer] + rows[1]["seconds"] for peer, rows in self.rows.items())
         return None
 
-    def bytes_until(self, iteration: int) -> int:
-        return sum(
-            max((row["bytes_sent"] for row in rows if row["iteration"] <= iteration), default=0)
-            for rows in self.rows.values()
-        )
-
     def finish(self) -> Row:
         """Wait for the end. `training_seconds` runs from the first row of metrics to the last."""
-        seconds = self._crew.wait()
+        self._crew.until(lambda: self.read() and None)
+        seconds = self._crew.seconds
         self.read()
         if missing := [p for p in self.rows if not (self.out / p / "model.safetensors").exists()]:
             raise Failed(f"{', '.join(missing)} saved no model (see {self._crew.folder})")

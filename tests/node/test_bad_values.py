@@ -89,9 +89,9 @@ def test_auto_backs_off_from_a_gradient_that_is_not_finite_and_recovers(tmp_path
     assert all(sent)
 
 
-@pytest.mark.parametrize("call", range(96, 99))
+@pytest.mark.parametrize("call", range(74, 77))
 def test_one_bad_gradient_at_the_very_end_does_not_lose_the_run(tmp_path, call):
-    # Line 1 and 33 probes make call 98 the last iteration's.
+    # Line 1 and 11 probes make call 76 the last iteration's.
     document = ring(3, **problems.line(batch_size=8, iterations=65, l2=0))
     simulated(document, tmp_path, with_loss(lambda number: number == call))
     losses = [row["loss"] for row in metrics(tmp_path / "n1")]

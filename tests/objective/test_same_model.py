@@ -1,5 +1,6 @@
 """Frozen weights and code are not sent or stored, so peers and resumes must bring the same."""
 
+import os
 import threading
 
 import pytest
@@ -11,7 +12,7 @@ from dasgd_node.data.datasets import given_source
 from dasgd_node.errors import InputError, Interrupted, StorageError
 from dasgd_node.node.record import Record
 from dasgd_node.objective.task import Given
-from tests.harness import ring, simulated
+from tests.harness import metrics, ring, simulated
 from tests.objective.test_own_loss import each_word, gpt2, lora, signs, texts
 
 CHECKPOINT = "checkpoint.safetensors"
@@ -130,3 +131,17 @@ def test_a_lora_runs_checkpoint_follows_its_adapter_and_resumes_bit_for_bit(tmp_
     assert (tmp_path / "a" / "n0" / CHECKPOINT).stat().st_size < 10 * adapter
     assert train(tmp_path / "a", build, data=data) == train(tmp_path / "b", build, data=data)
     assert not any("lm_head" in name for name in load_file(tmp_path / "a/n0/model.safetensors"))
+
+
+def with_own_head():
+    model = nn.Sequential(nn.Flatten(), nn.Linear(64, 2048), nn.ReLU(), nn.Linear(2048, 10))
+    model[3].bias.data.add_(int.from_bytes(os.urandom(3), "big") / 2**24)
+    return model
+
+
+def test_a_new_run_sends_only_the_first_weights_that_differ(tmp_path):
+    model = {"factory": "tests.objective.test_same_model:with_own_head"}
+    keys = {"algorithm": "auto", "training": {"iterations": 2}, "network": {"traffic": "low"}}
+    simulated(ring(2, model=model, data={"name": "digits"}, **keys), tmp_path)
+    assert 4 * 2048 * 10 < metrics(tmp_path / "n0")[0]["bytes_sent"] < 4 * 2048 * 64 / 4
+    assert len({(tmp_path / peer / "model.safetensors").read_bytes() for peer in ("n0", "n1")}) == 1

@@ -1,6 +1,7 @@
 """`auto`, with nothing tuned."""
 
 import math
+from collections import Counter
 from dataclasses import replace
 
 import numpy as np
@@ -10,9 +11,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.torch import load_file
 from torch import nn
+from torch.overrides import TorchFunctionMode
 from torch.utils.data import TensorDataset
 
 from dasgd_node.data.catalogue import given_source
+from dasgd_node.node.trainer import Trainer
 from dasgd_node.objective.task import Given
 from dasgd_node.optim import auto
 from dasgd_node.optim.direction import looks_trained, orthogonalised
@@ -159,3 +162,27 @@ def test_separable_data_stops_by_itself(tmp_path):
     result = simulated(ring(2), tmp_path, given)
     assert (result["stop_reason"], result["test_accuracy"]) == ("converged", 1)
     assert result["iterations"] < 2000
+
+
+def test_an_iteration_reads_its_scalars_back_from_the_device_once(tmp_path):
+    reads = Counter()
+
+    class Counting(TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            name = getattr(function, "__name__", "")
+            if name in ("item", "tolist", "__bool__", "__float__") and args[0].is_floating_point():
+                reads[stepping[-1]] += 1
+            return function(*args, **kwargs or {})
+
+    def counted(trainer, state):
+        stepping.append(state.progress.iteration)
+        with Counting():
+            return stepped(trainer, state)
+
+    stepping, stepped = [], Trainer._stepped
+    document = ring(2, model="cnn", data={"name": "digits"}, algorithm="auto")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Trainer, "_stepped", counted)
+        simulated(document | {"peers": ["n0"], "training": {"iterations": 30}}, tmp_path)
+    # From the middle on the run settles, and takes one gradient an iteration.
+    assert [reads[iteration] for iteration in range(16, 30)] == [1] * 14

@@ -2,10 +2,12 @@
 
 With --data, on a device: show how each column is read, and all that would leave the device.
 With --connect, on a device: test its certificate, port, data, model, memory and neighbours.
+With --link: load the model and one peer's data, and forecast the run's bytes and hours.
 """
 
+import re
 import sys
-from argparse import ArgumentParser, Namespace
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from typing import TYPE_CHECKING
 
 from dasgd_node.cli.arguments import add_topology, between
@@ -16,6 +18,23 @@ if TYPE_CHECKING:
     from dasgd_node.topology.peers import Peer
     from dasgd_node.topology.schema import Topology
 
+BITS_A_SECOND = {"k": 1e3, "m": 1e6, "g": 1e9}
+USUAL_ROUND_TRIP_MS = 20
+_NUMBER = r"(\d{1,9}(?:\.\d+)?)"
+_UNIT = r"(?i:([kmg])(?:bits?(?:/s)?|(?-i:b)(?:ps|/s)))"
+_LINK = re.compile(rf"{_NUMBER} *{_UNIT}(?:[ ,]+{_NUMBER} *ms)?")
+
+
+def link(typed: str) -> tuple[float, float]:
+    """Bytes a second, and the round trip in seconds. `MB/s` could mean bytes, so it is refused."""
+    if not (found := _LINK.fullmatch(typed.strip())) or not float(found[1]):
+        raise ArgumentTypeError(
+            f"'{typed}' is not a rate in kbit/s, Mbit/s or Gbit/s, with a round trip if you like, "
+            "such as 20Mbit/s or 10Mbit/s,100ms"
+        )
+    rate = float(found[1]) * BITS_A_SECOND[found[2].lower()] / 8
+    return rate, float(found[3] or USUAL_ROUND_TRIP_MS) / 1e3
+
 
 def configure(parser: ArgumentParser) -> None:
     add_topology(parser)
@@ -23,7 +42,13 @@ def configure(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--data", action="store_true", help="show how this device's data is read, and what leaves"
     )
-    parser.add_argument("--id", help="with --connect or --data: which peer this device is")
+    parser.add_argument(
+        "--link",
+        type=link,
+        metavar="RATE[,ROUND_TRIP]",
+        help="forecast bytes and hours on such links, as in 10Mbit/s,100ms (default: 20ms)",
+    )
+    parser.add_argument("--id", help="with --connect, --data or --link: which peer this device is")
     parser.add_argument(
         "--wait",
         type=between(float, 0.0, 86_400.0),
@@ -37,7 +62,8 @@ def run(arguments: Namespace) -> None:
     from dasgd_node.topology.overview import overview
     from dasgd_node.topology.reading import load_topology
 
-    if (arguments.connect or arguments.data) != (arguments.id is not None):
+    needs_id, has_id = arguments.connect or arguments.data, arguments.id is not None
+    if needs_id != has_id and (needs_id or not arguments.link):
         option = "--data" if arguments.data else "--connect" if arguments.connect else None
         raise InputError(
             f"{option or '--data or --connect'} and --id go together: say which peer this device is"
@@ -49,6 +75,14 @@ def run(arguments: Namespace) -> None:
     print(f"{arguments.topology} is valid.")
     for heading, fact in overview(topology).items():
         print(f"  {heading:<13} {fact}")
+    if arguments.link:
+        sys.stdout.flush()
+
+        from dasgd_node.deploy.preflight.forecast import Link, forecast_lines
+
+        peer = me.id if me else topology.ids[0]
+        for heading, fact in forecast_lines(topology, peer, Link(*arguments.link)):
+            print(f"  {heading:<13} {fact}", flush=True)
     if me and arguments.data:
         sys.stdout.flush()
 

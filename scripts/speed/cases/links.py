@@ -3,6 +3,7 @@
 from scripts.speed.bench import Bench
 from scripts.speed.race import race, race_table
 from scripts.speed.relay import Link
+from scripts.speed.works import WORKS
 
 FAST, SLOW = Link(100, 20), Link(10, 100)
 
@@ -11,4 +12,4 @@ table = race_table
 
 def run(bench: Bench) -> None:
     for link in (FAST, SLOW):
-        race(bench, "cifar10", link)
+        race(bench, WORKS["cifar10"], link)

@@ -7,7 +7,7 @@ timed apart, Line 9's included, in five processes that do nothing else.
 import json
 import sys
 
-from scripts.speed.bench import PROGRAMS, TARGETS, Bench
+from scripts.speed.bench import PROGRAMS, Bench
 from scripts.speed.markdown import Cells, megabytes, percent, seconds
 from scripts.speed.network import Network, paper_ring
 from scripts.speed.processes import Row
@@ -16,7 +16,7 @@ EPOCHS = 10
 
 
 def run(bench: Bench) -> None:
-    for data in TARGETS:
+    for data in ("mnist", "cifar10"):
         bench.measure({"data": data}, _compare, data)
 
 

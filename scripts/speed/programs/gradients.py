@@ -16,8 +16,9 @@ from dasgd_node.node.folder import CHECKPOINT
 from dasgd_node.node.networked import share_of_threads
 from dasgd_node.node.record import Record
 from dasgd_node.objective.task import Given, Task
-from dasgd_node.optim.auto import PROBE_EVERY, PROBE_FIRST
+from dasgd_node.optim.auto import CEILING, probes
 from dasgd_node.topology.reading import load_topology
+from scripts.speed.processes import Tail
 
 START_SECONDS = 120
 _all_ready = None
@@ -30,7 +31,9 @@ def _compute(file: Path, run: Path, peer: str) -> tuple[float, float]:
     header = Record.unpack((run / peer / CHECKPOINT).read_bytes()).header
     spec, progress = DataSpec.model_validate(header["ledger"]["spec"]), header["progress"]
     learner = Task(topology, peer, Given(), topology.ids.index(peer)).learner(spec)
-    probing = {t for t in range(progress["settle_from"]) if t < PROBE_FIRST or t % PROBE_EVERY == 0}
+    learner.samples.resize(spec.batch_size)
+    rows = list(Tail(run / peer / "metrics.jsonl").new())[: progress["settle_from"]]
+    probing = {t for t, row in enumerate(rows) if probes(t, t + 1, row["stepsize"] >= CEILING)}
     x = learner.flat.read()
     learner.gradient(x, 0)
     _all_ready.wait(START_SECONDS)

@@ -13,11 +13,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("name")
     parser.add_argument("source", type=Path)
+    parser.add_argument("partition")
     parser.add_argument("seed", type=int)
     parser.add_argument("limit", type=int, help="training samples in all, or 0 for no limit")
     parser.add_argument("files", type=Path, nargs="+")
     options = parser.parse_args()
-    spec = Data(name=options.name, partition="paper", limit=options.limit or None)
+    spec = Data(name=options.name, partition=options.partition, limit=options.limit or None)
     for index, file in enumerate(options.files):
         data = public_source(spec, options.source, options.seed, index, len(options.files)).open({})
         arrays = dict(zip(("mean", "deviation"), SCALES[options.name], strict=True))
