@@ -42,7 +42,8 @@ def loading(what: str) -> Iterator[None]:
         level, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
         logging.set_verbosity_error()
         try:
-            with warnings.catch_warnings(action="ignore"), blaming(what):
+            with warnings.catch_warnings(), blaming(what):
+                warnings.simplefilter("ignore")
                 logging.disable_progress_bar()
                 yield
         finally:

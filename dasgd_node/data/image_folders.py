@@ -321,7 +321,7 @@ def _excerpt(file: str) -> bytes:
         with open(file, "rb", buffering=0) as stream:
             size = stream.seek(0, os.SEEK_END)
             stream.seek(max(0, size - EXCERPT_BYTES) // 2)
-            return size.to_bytes(8) + stream.read(EXCERPT_BYTES)
+            return size.to_bytes(8, "big") + stream.read(EXCERPT_BYTES)
     except OSError as error:
         raise InputError(f"cannot read the image {file}: {error.strerror}") from None
 

@@ -9,7 +9,7 @@ import torch
 
 def derive(*where: object) -> int:
     """A 32-bit seed for a place in the run, such as (seed, peer, "batch", iteration)."""
-    return int.from_bytes(hashlib.blake2b(repr(where).encode(), digest_size=4).digest())
+    return int.from_bytes(hashlib.blake2b(repr(where).encode(), digest_size=4).digest(), "big")
 
 
 def seed_torch(seed: int, device: torch.device) -> None:

@@ -1,12 +1,14 @@
 """A node's health and Prometheus metrics, served over plain HTTP beside it."""
 
+from __future__ import annotations
+
 import socket
 import socketserver
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from typing import TYPE_CHECKING
 from wsgiref.simple_server import WSGIRequestHandler, WSGIServer
-from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
 
 from prometheus_client import CollectorRegistry, ProcessCollector, make_wsgi_app
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
@@ -15,6 +17,9 @@ from prometheus_client.registry import Collector
 from dasgd_node.errors import InputError
 from dasgd_node.topology.peers import split_address
 from dasgd_node.transport import node_pb2 as pb
+
+if TYPE_CHECKING:
+    from _typeshed.wsgi import StartResponse, WSGIApplication, WSGIEnvironment
 
 ALIVE, READY = "/healthz", "/readyz"
 STATES = ("loading", "waiting", "training", "settling", "relaying", "finishing", "finished")

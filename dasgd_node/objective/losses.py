@@ -240,7 +240,8 @@ def is_distance(loss: Measure, target: Tensor) -> bool:
     """Whether a loss is least where a lone output equals the target, tried on made-up values."""
     targets = torch.full((4, *target.shape[1:]), 2.0)
     for shape in ((4, 1), (4,)):
-        with suppress(Exception), warnings.catch_warnings(action="ignore"):
+        with suppress(Exception), warnings.catch_warnings():
+            warnings.simplefilter("ignore")
             below, at, above = (float(loss(torch.full(shape, v), targets)) for v in (1.9, 2.0, 2.1))
             return min(below, above) - at > 1e-5 * abs(at)
     return False

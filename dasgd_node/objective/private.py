@@ -262,7 +262,8 @@ def _attempt(together: Callable[[Batch, int], Result], batch: Batch, count: int)
     """A shared pass's result, or None if the model or a row needs a pass of its own."""
     try:
         # PyTorch warns of each operation that `vmap` runs as a loop.
-        with warnings.catch_warnings(action="ignore"):
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
             return together(batch, count)
     except Exception:
         return None
@@ -419,7 +420,8 @@ def _is_mean_over_rows(metric: Measure, model: PreparedModel, trial: Batch) -> b
         return (values > 0 if labels else values).to(like)
 
     try:
-        with warnings.catch_warnings(action="ignore"), model.isolated():
+        with warnings.catch_warnings(), model.isolated():
+            warnings.simplefilter("ignore")
             output = tree_map_only(Tensor, partial(drawn, labels=False), model.output(trial))
             target = tree_map_only(Tensor, partial(drawn, labels=True), trial.target)
             rows = (

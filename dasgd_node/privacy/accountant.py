@@ -82,7 +82,8 @@ def _require_delta(delta: float) -> None:
 def _least_bound(history: History, delta: float) -> float:
     _import_opacus()
     # Opacus warns of the logarithms of zero and the extreme orders that it then copes with.
-    with warnings.catch_warnings(action="ignore"), np.errstate(all="ignore"):
+    with warnings.catch_warnings(), np.errstate(all="ignore"):
+        warnings.simplefilter("ignore")
         bound = _without_sampling(history, delta)
         if bound == math.inf or any(rate < 1 for _, rate, _ in history):
             bound = min(bound, _renyi(history, delta))

@@ -75,4 +75,4 @@ class Roster:
 
 def _fingerprint(report: pb.Report) -> int:
     name = f"{report.peer} {report.sequence} {report.nonce}"
-    return int.from_bytes(hashlib.blake2b(name.encode(), digest_size=8).digest())
+    return int.from_bytes(hashlib.blake2b(name.encode(), digest_size=8).digest(), "big")
