@@ -14,6 +14,7 @@ from dasgd_node.errors import DasgdError, Interrupted, NetworkError
 from dasgd_node.launch.local import localised
 from dasgd_node.launch.outcome import first_cause, refuse_finished, write_summary
 from dasgd_node.node.folder import MODEL
+from dasgd_node.node.system import require_supported_system
 from dasgd_node.topology.data import ROW_KINDS
 from dasgd_node.topology.model import TORCHVISION_MODELS
 from dasgd_node.topology.schema import Topology
@@ -45,6 +46,7 @@ def launch(
     start_from: Path | None = None,
 ) -> dict[str, Any]:
     """Run all peers to the end and return the run's summary. Setting `leaving` interrupts."""
+    require_supported_system()
     began = time.monotonic()
     refuse_finished(topology, out)
     with localised(topology, out) as local:

@@ -29,6 +29,7 @@ from dasgd_node.node.pacing import Timed
 from dasgd_node.node.replica import Replica
 from dasgd_node.node.status import status_of
 from dasgd_node.node.store import Store
+from dasgd_node.node.system import require_supported_system
 from dasgd_node.node.tally import Tally
 from dasgd_node.node.trainer import Hooks, Trainer
 from dasgd_node.node.waiting import Waiting
@@ -71,6 +72,7 @@ class Node:
     """Owns the replica and the folder. Only `status` and `hurry` may be called by other threads."""
 
     def __init__(self, setup: Setup, mesh: Mesh, timed: Timed = Timed.NOTHING) -> None:
+        require_supported_system()
         self.replica: Replica | None = None
         self._setup, self._topology, self._mesh, self._timed = setup, setup.topology, mesh, timed
         self._phase = "loading"

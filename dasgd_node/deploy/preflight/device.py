@@ -2,7 +2,6 @@
 
 import logging
 import os
-import resource
 import sys
 import tempfile
 import time
@@ -15,6 +14,7 @@ from dasgd_node.deploy.preflight import Finding
 from dasgd_node.deploy.preflight.budget import dry_negotiation, dry_task, quiet, tally_of
 from dasgd_node.errors import DasgdError, InputError, StorageError
 from dasgd_node.models.devices import CPU, name_of
+from dasgd_node.node.system import require_supported_system
 from dasgd_node.node.tally import tally_folder
 from dasgd_node.objective.learner import Learner
 from dasgd_node.objective.private import PrivateGradients
@@ -35,6 +35,7 @@ TRIAL_PEOPLE = 64
 
 def check_device(topology: Topology, me: str) -> Generator[Finding, None, dict[str, str]]:
     """Load everything as the node would and take a gradient. Returns the model's shapes."""
+    require_supported_system()
     shapes: dict[str, str] = {}
     from_files = topology.data_of(topology.peer(me)).name in FILE_KINDS
     if privacy := topology.budget:
@@ -137,6 +138,9 @@ def _accelerator(device: torch.device, wanted: str, description: str) -> Finding
 
 
 def _memory(device: torch.device, state: int, buffers: int) -> Finding:
+    # Windows has no such module, and imports this one for `dasgd check`.
+    import resource
+
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     peak *= 1 if sys.platform == "darwin" else 1024
     total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
