@@ -17,7 +17,7 @@ Type=exec
 User=dasgd
 WorkingDirectory={task}
 Environment={environment}
-ExecStart=/usr/bin/env {command}
+{load_driver}ExecStart=/usr/bin/env {command}
 
 # The same command resumes. A finished node exits 0 and stays down.
 Restart=on-failure
@@ -56,9 +56,16 @@ SystemCallErrorNumber=EPERM
 [Install]
 WantedBy=multi-user.target
 """
+_LOAD_DRIVER = """\
+# After a boot, CUDA has a setuid helper load NVIDIA's driver, which NoNewPrivileges forbids.
+# These do it outside the sandbox, and are passed over where they are not installed.
+ExecStartPre=-+/usr/bin/nvidia-smi --list-gpus
+ExecStartPre=-+/usr/bin/nvidia-modprobe --unified-memory --create-nvidia-device-file=0
+"""
 
 
 def files(bundle: Bundle) -> dict[str, str]:
+    on_cpu = bundle.peer.device == "cpu"
     unit = _UNIT.format(
         id=bundle.peer.id,
         task=bundle.home / TASK,
@@ -68,7 +75,8 @@ def files(bundle: Bundle) -> dict[str, str]:
         command=" ".join(bundle.command()).replace("%", "%%"),
         final=" ".join(map(str, FINAL_EXITS)),
         stop=STOP_SECONDS,
-        no_gpu="yes" if bundle.peer.device == "cpu" else "no",
+        no_gpu="yes" if on_cpu else "no",
+        load_driver="" if on_cpu else _LOAD_DRIVER,
     )
     return {f"{bundle.name}.service": unit}
 
