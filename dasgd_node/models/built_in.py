@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from dasgd_node.errors import InputError
+from dasgd_node.errors import InputError, blaming
 from dasgd_node.models.tabular import Tabular
 
 Shape = Sequence[int]
@@ -38,6 +38,17 @@ def mlp(shape: Shape, outputs: int) -> nn.Module:
     )
 
 
+class Quarters(nn.Module):
+    """`AdaptiveAvgPool2d(2)`, which MPS has only for even sides."""
+
+    def forward(self, maps: Tensor) -> Tensor:
+        for axis in (2, 3):
+            if (side := maps.shape[axis]) != 2:
+                halves = (maps.narrow(axis, start, side - side // 2) for start in (0, side // 2))
+                maps = torch.stack([half.mean(axis) for half in halves], axis)
+        return maps
+
+
 def cnn(shape: Shape, outputs: int) -> nn.Module:
     """Convolutions that halve the image until at most 4 pixels are left a side."""
     channels, side = shape[0], min(shape[1:])
@@ -51,9 +62,7 @@ def cnn(shape: Shape, outputs: int) -> nn.Module:
             nn.ReLU(),
         ]
         channels, side = width, math.ceil(side / 2)
-    return nn.Sequential(
-        *layers, nn.AdaptiveAvgPool2d(2), nn.Flatten(), nn.Linear(4 * channels, outputs)
-    )
+    return nn.Sequential(*layers, Quarters(), nn.Flatten(), nn.Linear(4 * channels, outputs))
 
 
 class EdgeMaps(nn.Module):
@@ -153,12 +162,15 @@ class Cifar100Cnn(nn.Module):
         return logits
 
 
-def vision_model(name: str, channels: int, outputs: int) -> nn.Module:
+def vision_model(name: str, shape: Shape, outputs: int) -> nn.Module:
     # torchvision is slow to import.
     from torchvision.models import get_model
 
-    options = _INCEPTION_OPTIONS if name in _INCEPTIONS else {}
-    model: nn.Module = get_model(name, num_classes=outputs, **options)
+    channels, options = shape[0], _INCEPTION_OPTIONS if name in _INCEPTIONS else {}
+    # A transformer has weights for each patch's position, so it is built for one size.
+    sizes = {"image_size": shape[1]} if name.startswith("vit_") else {}
+    with blaming(f"model.name: {name} cannot take images of shape {tuple(shape)}"):
+        model: nn.Module = get_model(name, num_classes=outputs, **options, **sizes)
     if channels != 3:
         first = next(layer for layer in model.modules() if isinstance(layer, nn.Conv2d))
         first.in_channels = channels
@@ -192,4 +204,4 @@ def named_model(name: str, shape: Shape | None, outputs: int | None) -> nn.Modul
         raise InputError(f"model.name: {name} needs images, not samples of shape {tuple(shape)}")
     if builder := (_FOR_ANY_DATA | _FOR_IMAGES).get(name):
         return builder(shape, outputs)
-    return vision_model(name, shape[0], outputs)
+    return vision_model(name, shape, outputs)
