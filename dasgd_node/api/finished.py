@@ -9,12 +9,12 @@ from typing import Any
 from torch import nn
 
 from dasgd_node.api.isolation import isolated_from_caller
-from dasgd_node.data.card import Card
+from dasgd_node.data.card import MODEL, Card, finished_folders
 from dasgd_node.errors import InputError
 from dasgd_node.models.answers import Threshold
 from dasgd_node.models.exporting import write_model
 from dasgd_node.models.prediction import Predictor
-from dasgd_node.node.folder import MODEL, storing
+from dasgd_node.node.folder import storing
 from dasgd_node.topology.data import Decimal
 
 Location = str | os.PathLike[str]
@@ -23,9 +23,10 @@ Location = str | os.PathLike[str]
 def weights_of(run: Location) -> Path:
     """The weights file of a peer's folder, or of any peer below a whole run's."""
     path = Path(run).expanduser()
-    candidates = [path] if path.name == MODEL else [path / MODEL, *sorted(path.glob(f"*/{MODEL}"))]
-    if found := next((file for file in candidates if file.is_file()), None):
-        return found
+    if path.name == MODEL and path.is_file():
+        return path
+    if folders := finished_folders(path):
+        return folders[0] / MODEL
     raise InputError(f"{path} holds no {MODEL}; give the folder DIR/ID of a run that has finished")
 
 

@@ -9,7 +9,9 @@ from pydantic import BaseModel, TypeAdapter, ValidationError
 from dasgd_node.errors import InputError
 from dasgd_node.topology.model import is_hub_name
 
+MODEL = "model.safetensors"
 CARD = "model.json"
+SUMMARY = "summary.json"
 # What this site calls the classes whose names privacy has withheld. It is no part of the model.
 OWN_CLASSES = "classes.json"
 # The folder of the model factory's source files.
@@ -22,6 +24,12 @@ PRETRAINED = "pretrained"
 FORMATS = (1, 2, 3)
 # The losses of survival and of anomaly detection, which the task fixes.
 COX, RECONSTRUCTION = "cox", "reconstruction"
+
+
+def finished_folders(run: Path, own: str = "") -> list[Path]:
+    """`run` if it holds a model, and then each peer's folder in it that does, `own` first."""
+    peers = sorted(weights.parent for weights in run.glob(f"*/{MODEL}"))
+    return [folder for folder in (run, run / own, *peers) if (folder / MODEL).is_file()]
 
 
 def format_for(inputs: dict[str, Any] | None, name: str | None = None, plain: bool = True) -> int:

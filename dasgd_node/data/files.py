@@ -18,7 +18,7 @@ from dasgd_node.data.noisy_counts import NoisyCounter, as_private
 from dasgd_node.data.people import Identities, drawn_rows, drawn_rows_by_class, own_rows
 from dasgd_node.data.source import Examples, LocalData, Source
 from dasgd_node.data.targets import Target, agree_on_classes, noisy_classes, strata
-from dasgd_node.data.words import places_among, vocabulary
+from dasgd_node.data.words import vocabulary
 from dasgd_node.errors import InputError
 from dasgd_node.privacy.gate import Fact, Gate
 from dasgd_node.topology.data import TaskKind
@@ -323,8 +323,7 @@ class FileSource(Source, Generic[Content, Encoding]):
             then = self.encoding_type.model_validate(earlier.inputs)
             inputs = self.continued(then, inputs, earlier.grows)
         if classes and not (self.spec.classes and earlier.grows):
-            places = places_among(classes, earlier.classes or [], self.spec.match_case)
-            classes = continued_classes(earlier, classes, places)
+            classes = continued_classes(earlier, classes, self.spec.match_case)
         return inputs, classes
 
 

@@ -7,7 +7,6 @@ from typing import Any
 from torch import Tensor, nn
 
 from dasgd_node.data.problems import TooLittle
-from dasgd_node.data.seeds import seed_everything
 from dasgd_node.models.blueprint import Blueprint
 from dasgd_node.models.built_in import Shape
 
@@ -39,14 +38,12 @@ def autoencoder(inputs: int, columns: int, deep: bool) -> nn.Module:
 class AutoencoderBlueprint(Blueprint):
     """A built-in model as it stands would copy its inputs, so an autoencoder takes its place."""
 
-    def _fresh(
-        self, seed: int, shape: Shape | None, outputs: int | None, preprocessing: Mapping[str, Any]
+    def named(
+        self, name: str, shape: Shape | None, outputs: int | None, preprocessing: Mapping[str, Any]
     ) -> nn.Module:
-        if self._given is not None or self._spec.name not in _DEEP or not shape:
-            return super()._fresh(seed, shape, outputs, preprocessing)
-        seed_everything(seed)
-        columns = len(preprocessing["inputs"]["columns"])
-        return autoencoder(math.prod(shape), columns, _DEEP[self._spec.name])
+        if name not in _DEEP or not shape:
+            return super().named(name, shape, outputs, preprocessing)
+        return autoencoder(math.prod(shape), len(preprocessing["inputs"]["columns"]), _DEEP[name])
 
 
 class AnomalyScore(nn.Module):

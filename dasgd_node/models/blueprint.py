@@ -12,7 +12,8 @@ import torch
 from filelock import FileLock
 from torch import Tensor, nn
 
-from dasgd_node.data.card import CARD, Card
+from dasgd_node.data.card import CARD, MODEL, Card
+from dasgd_node.data.earlier import class_sources
 from dasgd_node.data.factories import load_function
 from dasgd_node.data.seeds import seed_everything
 from dasgd_node.errors import InputError, blaming
@@ -58,7 +59,7 @@ class Blueprint:
         self.earlier: Card | None = None
         if start_from or spec.weights:
             named = folder / Path(spec.weights or "").expanduser()
-            path = start_from / Path(CARD).with_suffix(".safetensors") if start_from else named
+            path = start_from / MODEL if start_from else named
             self._weights, self._origin = read_weights(path), str(path)
             if (card := path.with_suffix(".json")).name == CARD and card.exists():
                 self.earlier = Card.read(card.parent)
@@ -90,12 +91,19 @@ class Blueprint:
             own = model.state_dict(keep_vars=True)
             if wider:
                 saved = with_inputs(saved, own, wider.state_dict(), sources)
-            if classes := self._class_sources(preprocessing, outputs):
+            earlier = self.earlier if self.grows else None
+            if earlier and outputs and (classes := class_sources(earlier, preprocessing, outputs)):
                 head = _last_layer(model)
                 saved = with_classes(saved, {n: t for n, t in own.items() if t in head}, classes)
             load_weights(model, saved, self._origin)
         freeze(model, self._spec.freeze or [])
         return model
+
+    def named(
+        self, name: str, shape: Shape | None, outputs: int | None, preprocessing: Mapping[str, Any]
+    ) -> nn.Module:
+        """What a built-in or torchvision model's name stands for. A task may have its own."""
+        return named_model(name, shape, outputs)
 
     def _fresh(
         self, seed: int, shape: Shape | None, outputs: int | None, preprocessing: Mapping[str, Any]
@@ -111,11 +119,11 @@ class Blueprint:
         elif self._pretrained:
             model = self._pretrained.build(shape, outputs, preprocessing)
         elif model is None:
-            model = named_model(str(spec.name), shape, outputs)
+            model = self.named(str(spec.name), shape, outputs, preprocessing)
         return model
 
     def _input_sources(self, preprocessing: Mapping[str, Any]) -> list[int]:
-        """Each input's place in the earlier run's model, if both models read tables."""
+        """Each input's place in the earlier run's model, if both read tables and they differ."""
         both = [preprocessing.get("inputs"), self.earlier and self.earlier.inputs]
         if not (self.grows and all(inputs and inputs.get("kind") == "table" for inputs in both)):
             return []
@@ -124,21 +132,8 @@ class Blueprint:
 
         with blaming(f"the {CARD} beside {self._origin} is damaged"):
             now, then = map(TableEncoding.model_validate, both)
-        return now.sources_in(then)
-
-    def _class_sources(self, preprocessing: Mapping[str, Any], outputs: int | None) -> list[int]:
-        """Each class's place in the earlier run's model, if they have any in common."""
-        if not (self.earlier and self.grows and outputs) or self.earlier.regression:
-            return []
-        now, then = preprocessing.get("classes"), self.earlier.classes
-        if not (now and then):
-            known = 0 if now or then else self.earlier.outputs or 0
-            places = [place if place < known else -1 for place in range(outputs)]
-        else:
-            from dasgd_node.data.words import places_among
-
-            places = places_among(now, then, (preprocessing.get("inputs") or {}).get("match_case"))
-        return places if max(places) >= 0 else []
+        sources = now.sources_in(then)
+        return [] if sources == then.sources_in(then) else sources
 
 
 def read_weights(path: Path) -> dict[str, Tensor]:

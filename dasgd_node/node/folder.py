@@ -10,15 +10,15 @@ from typing import Any, BinaryIO
 
 from filelock import FileLock, Timeout
 
+from dasgd_node.data.card import MODEL as MODEL
+from dasgd_node.data.card import SUMMARY as SUMMARY
 from dasgd_node.errors import StorageError
 
-MODEL = "model.safetensors"
 # A model that gave way to the one that other peers had saved.
 REPLACED_MODEL = "replaced-model.safetensors"
 CHECKPOINT = "checkpoint.safetensors"
 BUDGET = "budget.json"
 METRICS = "metrics.jsonl"
-SUMMARY = "summary.json"
 SCORES = "scores.json"
 COEFFICIENTS = "coefficients.csv"
 SETUP = "run.json"

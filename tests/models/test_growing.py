@@ -10,6 +10,7 @@ from safetensors.torch import load_file
 import dasgd_node
 from dasgd_node.data.table_encoding import BUCKETS, Feature
 from dasgd_node.errors import InputError
+from dasgd_node.models import blueprint
 from dasgd_node.objective.task import Given
 from tests.data.sites import network, patients, write_csv
 from tests.harness import dasgd, metrics, simulated, write_topology
@@ -74,6 +75,14 @@ def test_a_weak_regression_goes_on_in_its_own_units(tmp_path):
     run(tmp_path / "june", sites, tmp_path / "may", data=data, **STILL)
     before, after = (dasgd_node.predict(tmp_path / m, patients(9, 2)) for m in ("may", "june"))
     assert after == pytest.approx(before, rel=1e-3)
+
+
+def test_no_wider_model_is_built_where_no_input_has_changed(tmp_path, monkeypatch):
+    run(tmp_path / "may", [patients(100, 0)], **STILL)
+    shapes, build = set(), blueprint.named_model
+    monkeypatch.setattr(blueprint, "named_model", lambda *a: shapes.add(tuple(a[1])) or build(*a))
+    run(tmp_path / "june", [patients(100, 1)], tmp_path / "may", **STILL)
+    assert len(shapes) == 1
 
 
 def test_frozen_layers_come_from_the_one_site_that_holds_them(tmp_path):
