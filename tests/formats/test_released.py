@@ -1,5 +1,6 @@
 """Files that a release wrote, kept as they were. Every later release must open them."""
 
+import json
 import shutil
 from pathlib import Path
 
@@ -29,6 +30,15 @@ def test_an_interrupted_run_resumes(tmp_path, release):
 @pytest.mark.parametrize("release", RELEASED, ids=lambda path: path.name)
 def test_a_finished_run_predicts(release):
     assert dasgd_node.predict(release / "finished", ROWS) == ["big", "small"]
+
+
+@pytest.mark.parametrize("stored", sorted(FORMATS.glob("model-3/*")), ids=lambda path: path.name)
+def test_every_kind_of_model_answers_as_it_did_in_its_own_release(stored):
+    then = json.loads((stored / "answers.json").read_text())
+    expected = [
+        a if isinstance(a, str) else pytest.approx(a, rel=1e-5) for a in then["predictions"]
+    ]
+    assert dasgd_node.predict(stored, then["inputs"]) == expected
 
 
 @pytest.mark.parametrize("stored", sorted(FORMATS.glob("2-methods/*")), ids=lambda path: path.name)
