@@ -1,6 +1,8 @@
 """Parses the command line and turns failures into a line and an exit code."""
 
 import argparse
+import atexit
+import gc
 import importlib
 import logging
 import os
@@ -45,6 +47,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
     start_logging()
     keep_freed_memory()
+    # Python would spend about a second on collecting torch's modules as it exits.
+    atexit.register(gc.freeze)
     try:
         return arguments.run(arguments) or 0
     except DasgdError as error:
