@@ -47,7 +47,9 @@ def parse() -> argparse.Namespace:
     option("--out", Path, "runs/speed", "the folder of results, runs and shards")
     option("--data", Path, "data", "holds mnist, fashion-mnist, cifar10 and sentences")
     option("--peers", Path, "build/peers/bin/python", "the Python that has Flower and NVFlare")
-    option("--only", str, [], "measure only what has all these words in its labels", nargs="+")
+    option(
+        "--only", str, [], "measure only what has each WORD in its labels, and no ^WORD", nargs="+"
+    )
     option("--deadline", float, 3600, "seconds after which a measurement is given up")
     option("--seeds", int, [42, 1010, 2024], "dasgd's seeds in a race", nargs="+")
     option("--rounds", int, 20, "Flower's rounds at most")

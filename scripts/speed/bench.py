@@ -45,7 +45,9 @@ class Bench:
     def measure(self, labels: Row, how: Callable[..., Row], *arguments: Any) -> Row:
         """Record the figures of `how(self, *arguments)`, or why there are none."""
         label = " ".join(map(str, labels.values()))
-        if not all(word.lower() in label.lower() for word in self.options.only):
+        # A word that begins with ^ must be absent.
+        wanted = ((word.lower().lstrip("^"), word[0] != "^") for word in self.options.only)
+        if any((word in label.lower()) != present for word, present in wanted):
             return {}
         row = {"case": self.case, "labels": labels, "limit": self.options.limit}
         try:
