@@ -2,6 +2,9 @@
 
 Some releases of PyTorch give wrong gradients on some devices and layouts, and raise no error. The
 model moves from place to place for the proof, so there is never a second copy of it.
+
+The model stays in evaluation mode, where nothing is drawn at random, and where BatchNorm does not
+blow rounding errors up layer by layer. A small stand-in tries the kernels of training mode.
 """
 
 from collections.abc import Callable, Iterator
@@ -12,13 +15,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
 from torch.utils._pytree import tree_leaves
 
 from dasgd_node.data.seeds import seed_everything
 from dasgd_node.models.devices import CPU, allow_tf32, first_line, has_tf32, name_of
 
-# With fewer rows, what BatchNorm lets through of a gradient is mostly rounding error.
 PROOF_ROWS = 4
 # A tensor's gradient may be off by these shares of its own length and of the whole gradient's.
 # Rounding stays below that even at 16 bits, and a wrong kernel is off by about its whole length.
@@ -27,7 +28,7 @@ OWN_ERROR, WHOLE_ERROR = 0.2, 0.01
 # where it will also train, and some seconds where it vouches for an accelerator.
 MOST_WORK_FOR_CPU, MOST_WORK_FOR_ACCELERATOR = 1e9, 5e10
 
-# Runs a model, which is in evaluation mode, on a few rows that it puts on the given device.
+# Runs a model on a few rows that it puts on the given device.
 Forward = Callable[[torch.device], Any]
 
 
@@ -76,8 +77,7 @@ def prove(
 ) -> tuple[Placement, list[str]]:
     """Leave the model in the first placement that passes. Also tells why each before it failed.
 
-    A small stand-in takes the proof for a model that is too large for the CPU, or whose gradient
-    cannot be compared. The model itself then only has to run.
+    A model that is too large for the CPU, or whose gradient cannot be compared, only has to run.
     """
     if wanted == [PLAIN]:
         return PLAIN, []
@@ -85,11 +85,15 @@ def prove(
     # A scripted model's recurrent layers cannot be told from the rest, and cuDNN needs that.
     scripted = any(isinstance(layer, torch.jit.ScriptModule) for layer in model.modules())
     own = _reference(model, forward) if multiplications <= most and not scripted else None
-    witness, run = (model, forward) if own else _stand_in()
-    reference, failures = own or _gradient(witness, run, PLAIN), []
+    stand_in = _stand_in()
+    witnesses = [
+        (*stand_in, _gradient(*stand_in, PLAIN)),
+        *([(model, forward, own)] if own else []),
+    ]
+    failures = []
     for placement in wanted[:-1]:
         try:
-            if not _agree(_gradient(witness, run, placement), reference):
+            if not all(_agree(_gradient(m, run, placement), right) for m, run, right in witnesses):
                 failures.append(f"{placement} gives another gradient than the plain CPU")
                 continue
             if not own:
@@ -121,33 +125,29 @@ def _gradient(model: nn.Module, forward: Forward, placement: Placement) -> list[
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     model.zero_grad()
     try:
-        with _training_kernels(model):
+        with _recurrent_layers_training(model):
             leaves = tree_leaves(forward(placement.device))
             outputs = [leaf for leaf in leaves if isinstance(leaf, Tensor) and leaf.requires_grad]
-            pulls = [torch.randn(out.shape, generator=random).to(out) for out in outputs]
-            torch.autograd.backward(outputs, pulls)
+            sums = [
+                (out * torch.randn(out.shape, generator=random).to(out)).sum() for out in outputs
+            ]
+            torch.autograd.backward(sums)
         return [torch.zeros(()) if p.grad is None else p.grad.to_dense().cpu() for p in trained]
     finally:
         model.zero_grad()
 
 
 @contextmanager
-def _training_kernels(model: nn.Module) -> Iterator[None]:
-    """Have the layers that train by kernels of their own use those, and learn or draw nothing."""
-    changes: dict[nn.Module, dict[str, Any]] = {}
-    for layer in model.modules():
-        if isinstance(layer, _BatchNorm) and (layer.weight is None or layer.weight.requires_grad):
-            changes[layer] = {"training": True, "track_running_stats": False}
-        elif isinstance(layer, nn.RNNBase):
-            changes[layer] = {"training": True, "dropout": 0.0}
-    kept = {layer: {name: vars(layer)[name] for name in new} for layer, new in changes.items()}
+def _recurrent_layers_training(model: nn.Module) -> Iterator[None]:
+    """cuDNN gives their gradient only in training mode. Their dropout is off meanwhile."""
+    kept = {m: (m.training, m.dropout) for m in model.modules() if isinstance(m, nn.RNNBase)}
     try:
-        for layer, new in changes.items():
-            vars(layer).update(new)
+        for layer in kept:
+            layer.training, layer.dropout = True, 0.0
         yield
     finally:
         for layer, old in kept.items():
-            vars(layer).update(old)
+            layer.training, layer.dropout = old
 
 
 def _agree(found: list[Tensor], reference: list[Tensor]) -> bool:
@@ -175,7 +175,7 @@ def _stand_in() -> tuple[nn.Module, Forward]:
         nn.AvgPool2d(3, 2, 1),
         nn.GroupNorm(2, 8),
         nn.Flatten(2),
-        nn.TransformerEncoderLayer(16, 2, 16, batch_first=True),
+        nn.TransformerEncoderLayer(16, 2, 16, dropout=0, batch_first=True),
         nn.Linear(16, 4),
-    ).eval()
+    )
     return model, lambda device: model(images.to(device))

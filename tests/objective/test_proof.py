@@ -7,6 +7,7 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
+import torchvision
 from torch import nn
 from torch.nn import functional
 from torch.utils.data import TensorDataset
@@ -46,11 +47,6 @@ class WrongBackwards(nn.Module):
         return spoiled(x)
 
 
-class WrongInTraining(nn.BatchNorm2d):
-    def forward(self, x):
-        return super().forward(spoiled(x) if self.training else x)
-
-
 class Viewing(nn.Module):
     def forward(self, x):
         return x.view(len(x), -1).view_as(x)
@@ -74,7 +70,7 @@ def learner(model, passes=AS_WRITTEN):
     return Learner(model, samples, scores, spec, Training(), CPU, passes, 0)
 
 
-@pytest.mark.parametrize("layer", [WrongBackwards(), WrongInTraining(4), Viewing()])
+@pytest.mark.parametrize("layer", [WrongBackwards(), Viewing()])
 def test_a_layout_that_spoils_the_gradient_is_given_up(layer):
     plain = copy.deepcopy(model := around(layer))
     prepared = learner(model)
@@ -97,7 +93,7 @@ def test_the_proof_leaves_no_trace_in_the_model():
     assert prove(model, lambda _: model(IMAGES), 0, [CHANNELS_LAST, PLAIN]) == (CHANNELS_LAST, [])
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0, check_stride=False)
     assert all(parameter.grad is None for parameter in model.parameters())
-    assert (model[1].training, model[1].track_running_stats) == (False, True)
+    assert not any(layer.training for layer in model.modules())
 
 
 def test_under_privacy_the_proof_sees_no_true_row():
@@ -112,15 +108,28 @@ def test_the_plain_cpu_has_nothing_to_prove():
     assert prove(nn.Linear(2, 2), pytest.fail, 0, placements(CPU, False, True)) == (PLAIN, [])
 
 
-@pytest.mark.parametrize("faulty", [False, True])
+@pytest.mark.parametrize("faulty", [None, "avg_pool2d", "batch_norm"])
 def test_a_stand_in_takes_the_proof_for_a_large_model(monkeypatch, faulty):
     if faulty:
-        pool = functional.avg_pool2d
-        monkeypatch.setattr(functional, "avg_pool2d", lambda x, *rest: pool(spoiled(x), *rest))
+        sound = getattr(functional, faulty)
+        monkeypatch.setattr(functional, faulty, lambda x, *rest: sound(spoiled(x), *rest))
     model, gradients = around(nn.ReLU()), []
     model[0].weight.register_hook(gradients.append)
     placement, _ = prove(model, lambda _: model(IMAGES), 1e12, [CHANNELS_LAST, PLAIN])
     assert (placement, gradients) == (PLAIN if faulty else CHANNELS_LAST, [])
+
+
+def test_the_rounding_of_tf32_does_not_fail_a_deep_network():
+    def rounded(layer, inputs):
+        (x,) = inputs
+        return x if x.is_contiguous() else x * (1 + 2**-11 * torch.randn(x.shape))
+
+    torch.manual_seed(0)
+    model, images = torchvision.models.resnet50().eval(), torch.rand(4, 3, 64, 64)
+    for layer in model.modules():
+        if isinstance(layer, nn.Conv2d):
+            layer.register_forward_pre_hook(rounded)
+    assert prove(model, lambda _: model(images), 0, [CHANNELS_LAST, PLAIN]) == (CHANNELS_LAST, [])
 
 
 def test_a_gpu_falls_back_one_step_at_a_time(monkeypatch):
