@@ -10,7 +10,7 @@ demo: .venv/installed
 # Tests start many processes, which would each compile the package where bytecode is not kept.
 test: .venv/installed-dev
 	$(BIN)/python -m compileall -q dasgd_node
-	$(BIN)/pytest -n 2 -m 'not long'
+	$(BIN)/pytest -n 2 --dist worksteal -m 'not long'
 
 test-long: .venv/installed-dev
 	$(BIN)/pytest -n 2 -m long

@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -11,6 +12,11 @@ os.environ["HF_HUB_ETAG_TIMEOUT"] = "600"
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40)
 settings.load_profile("seeded")
 pytest.register_assert_rewrite("tests.harness")
+
+
+def pytest_collection_finish():
+    """Every full collection of garbage would else walk all the libraries that tests import."""
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

@@ -37,13 +37,14 @@ def inputs_of(rows):
 
 
 @pytest.mark.parametrize(
-    ("model", "reference"),
+    ("model", "iterations"),
     [
-        pytest.param("linear", LogisticRegression(), marks=pytest.mark.long),
-        ("mlp", MLPClassifier(random_state=0, max_iter=500)),
+        ("mlp", 200),
+        *(pytest.param(name, None, marks=pytest.mark.long) for name in ("linear", "mlp")),
     ],
 )
-def test_three_unlike_sites_end_within_a_point_of_scikit_learn(tmp_path, model, reference):
+def test_three_unlike_sites_end_within_a_point_of_scikit_learn(tmp_path, model, iterations):
+    reference = {"linear": LogisticRegression(), "mlp": MLPClassifier(random_state=0, max_iter=500)}
     tables = [
         [row for row in patients(900, 0, ("east", "west")) if row["outcome"] != "Transfer"],
         patients(1200, 1, ("west", "icu")),
@@ -53,9 +54,10 @@ def test_three_unlike_sites_end_within_a_point_of_scikit_learn(tmp_path, model, 
     paths = [write_csv(tmp_path / f"{n}.csv", tables[n], orders[n]) for n in range(3)]
     test = patients(6000, 3, WARDS)
     data = CSV | {"test": str(write_csv(tmp_path / "test.csv", test))}
-    result = simulated(network(paths, data, model=model), tmp_path / "out")
+    document = network(paths, data, model=model, training={"iterations": iterations})
+    result = simulated(document, tmp_path / "out")
     truth = [row["outcome"] for row in test]
-    theirs = pooled_fit(reference, [r for rows in tables for r in rows]).score(
+    theirs = pooled_fit(reference[model], [r for rows in tables for r in rows]).score(
         inputs_of(test), truth
     )
     ours = np.mean(

@@ -115,7 +115,7 @@ def test_a_launch_outlives_one_killed_node_but_not_the_loss_of_its_quorum(runnin
 def test_a_launch_kills_a_frozen_node_once_the_others_have_finished(tmp_path, monkeypatch):
     monkeypatch.setattr(processes, "STRAGGLER_SECONDS", 1)
     document = ring(3, **ENDLESS, network={"peer_timeout": 2, "linger": 0})
-    document["training"] = document["training"] | {"iterations": 1000}
+    document["training"] = document["training"] | {"iterations": 300}
     frozen = []
 
     def freeze(statuses):

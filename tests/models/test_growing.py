@@ -60,7 +60,7 @@ def test_a_grown_model_begins_with_the_earlier_ones_answers(tmp_path, model):
 def test_the_command_learns_new_categories_and_classes_at_new_sites(tmp_path):
     run(tmp_path / "may", [patients(300, 0)], model="tabular")
     paths = [write_csv(tmp_path / f"{i}.csv", with_day_ward(200, i)) for i in range(2)]
-    path = write_topology(tmp_path, network(paths, CSV, model="tabular"))
+    path = write_topology(tmp_path, network(paths, CSV, model="tabular", training={"epochs": 30}))
     result = dasgd("launch", path, "--out", tmp_path / "june", "--from", tmp_path / "may")
     assert result.returncode == 0, result.stderr
     rows = with_day_ward(300, 9)

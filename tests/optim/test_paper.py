@@ -90,7 +90,7 @@ def test_paper_equals_the_dense_algorithm(tmp_path, run, edges, rounds):
         assert summary(folder)["stop_reason"] == "budget"
 
 
-@pytest.mark.parametrize("first_stepsize", [1e-6, 100])
+@pytest.mark.parametrize("first_stepsize", [pytest.param(1e-6, marks=pytest.mark.long), 100])
 def test_algorithm_2_finds_the_optimum_on_mushrooms_split_by_class(tmp_path, first_stepsize):
     from dasgd_node.data.catalogue import read_source
     from dasgd_node.topology.reading import parse_topology
