@@ -4,7 +4,8 @@
 
 None may hang, ban a peer or leave two models. At full batch the trackers must also sum to the
 gradients after every iteration, and the model must be the optimum of the last members. Under
-privacy, every release must be on record and within the budget.
+privacy, every release must be on record and within the budget. The last three kinds also add
+and remove peers, amid faults and splits, and a third of their networks meet at relays.
 """
 
 import argparse
@@ -15,9 +16,16 @@ from pathlib import Path
 
 import torch
 
-from tests.schedules import play_default, play_full_batch, play_private
+from tests import schedules
 
-KINDS = {"default": play_default, "full-batch": play_full_batch, "private": play_private}
+KINDS = {
+    "default": schedules.play_default,
+    "full-batch": schedules.play_full_batch,
+    "private": schedules.play_private,
+    "changes": schedules.play_changes,
+    "default-changes": schedules.play_default_changes,
+    "private-changes": schedules.play_private_changes,
+}
 
 
 def main() -> int:
@@ -33,7 +41,7 @@ def main() -> int:
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as out:
             try:
                 network = KINDS[args.kind](seed, Path(out))
-            except AssertionError as error:
+            except (AssertionError, OSError) as error:
                 failed += 1
                 print(f"seed {seed} failed: {error!r}", flush=True)
                 continue

@@ -10,8 +10,11 @@ from safetensors.torch import load_file
 
 from dasgd_node.data.factories import load_function
 from dasgd_node.data.seeds import seed_everything
+from dasgd_node.deploy.certificates import make_certificates
 from dasgd_node.node.life import Node, Setup
 from dasgd_node.node.pacing import Timed
+from dasgd_node.node.presence import stored_membership
+from dasgd_node.node.relay import Relay
 from dasgd_node.objective.task import Given
 from dasgd_node.topology.reading import parse_topology
 from dasgd_node.transport.memory import Switchboard
@@ -35,7 +38,7 @@ class MortalMesh(Mesh):
     dead = False
 
     def __init__(self, network, peer):
-        super().__init__(peer, network.topology.weights, 60, lambda: False, network.lock)
+        super().__init__(peer, network.files[peer].links, 60, lambda: False, network.lock)
         self.network, self.now = network, 0.0
 
     def check(self, view):
@@ -77,7 +80,9 @@ class Network(Switchboard):
 
     def __init__(self, document, out, events=(), timed=Timed.NOTHING):
         super().__init__()
-        self.topology, self.out = parse_topology(document, ROOT), out
+        self.topology, self.out = self.parsed(document, out), out
+        # The topology file that each device has.
+        self.files = dict.fromkeys(self.topology.ids, self.topology)
         self.errors, self.bans, self.frames, self.nodes = {}, [], 0, {}
         # What the injected clocks charge for a parcel, a byte and each peer's sample.
         self.latency = self.seconds_a_byte = 0.0
@@ -89,6 +94,13 @@ class Network(Switchboard):
         self._events, self._last_event, self._awaited = deque(events), 0, None
         self._running, self._blocked, self._spoilt = {}, set(), set()
         self._timed, self._held = timed, {}
+
+    @staticmethod
+    def parsed(document, out):
+        network = document.get("network", {}) | {"certs": str(out / "certs")}
+        topology = parse_topology(document | {"network": network}, ROOT)
+        make_certificates(out / "certs", topology.ids)
+        return topology
 
     def run(self):
         """Play all events and wait until every node that is up has ended."""
@@ -107,15 +119,23 @@ class Network(Switchboard):
 
     def start(self, peer, wiped=False):
         former, mesh = self._running.get(peer), MortalMesh(self, peer)
-        setup = Setup(
-            self.topology,
-            peer,
-            self.out,
-            self.given(mesh),
-            on_metrics=lambda _: self.after_commit(peer, node.replica),
-            clock=lambda: mesh.now,
-        )
-        node = self.nodes[peer] = MortalNode(setup, mesh, self._timed)
+        topology = self.files[peer]
+        if mesh.is_relay:
+            node = self.nodes[peer] = Relay(topology, self.out, mesh)
+        else:
+            setup = Setup(
+                topology,
+                peer,
+                self.out,
+                self.given(mesh),
+                on_metrics=lambda _: self.after_commit(peer, node.replica),
+                clock=lambda: mesh.now,
+            )
+            node = self.nodes[peer] = MortalNode(setup, mesh, self._timed)
+
+        def connect(_):
+            mesh.on_list = lambda: mesh.dead or self.plug(mesh)
+            mesh.on_list()
 
         def live():
             if former:
@@ -125,11 +145,13 @@ class Network(Switchboard):
             with self.lock:
                 self.errors.pop(peer, None)
                 try:
-                    node.run(lambda _: mesh.dead or self.plug(mesh))
+                    mesh.follow(membership := stored_membership(topology, peer, self.out / peer))
+                    node.run(connect, membership)
                 except Killed:
                     pass
                 except Exception as error:
                     self.errors[peer] = error
+                mesh.on_list = lambda: None
                 if not mesh.dead:
                     self.unplug(mesh)
 
@@ -219,9 +241,12 @@ class Network(Switchboard):
 
     def cut(self, a, b):
         self.block(a, b)
+        self._disconnect(a, b)
+
+    def _disconnect(self, a, b):
         for near, far in ((a, b), (b, a)):
-            mesh = self._running[near][0]
-            for connection in mesh.connections():
+            mesh = self._running[near][0] if near in self._running else None
+            for connection in mesh.connections() if mesh else ():
                 if connection.peer == far:
                     mesh.detach(connection, "was cut")
 
@@ -267,7 +292,7 @@ class LineNetwork(Network):
 
     def after_commit(self, peer, replica):
         super().after_commit(peer, replica)
-        state, index = replica.state, self.topology.ids.index(peer)
+        state, index = replica.state, int(peer[1:])
         gradient = replica.learner.weight * problems.line_gradient(index, state.iterate.x.numpy())
         gaps = self._reported[state.ledger.view, state.progress.iteration]
         gaps.append(state.iterate.y1.numpy() - gradient)
@@ -276,8 +301,9 @@ class LineNetwork(Network):
 
     def distance_to_optimum(self, peer):
         """From the saved model to the optimum of the peers that it says took part at the end."""
-        missing = summary(self.out / peer)["missing"]
-        present = [i for i, other in enumerate(self.topology.ids) if other not in missing]
+        told = summary(self.out / peer)
+        last = told["took_part"].keys() - {*told["missing"], *told["removed"]}
+        present = [int(other[1:]) for other in last]
         optimum = problems.line_optimum(present, self.topology.algorithm.name == "auto")
         saved = problems.line_vector(load_file(self.out / peer / "model.safetensors"))
         return np.abs(saved - optimum).max()

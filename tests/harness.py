@@ -88,6 +88,21 @@ def over_grpc(document, out, given=None, on_metrics=None):
             failed.set()
 
 
+def listening(topology, peer, status=None):
+    """An endpoint with no node behind it, and its mesh."""
+    from dasgd_node.transport import node_pb2 as pb
+    from dasgd_node.transport.calls import Calls
+    from dasgd_node.transport.endpoint import Endpoint
+    from dasgd_node.transport.membership import Membership
+    from dasgd_node.transport.mesh import Mesh
+    from dasgd_node.transport.tls import Identity
+
+    mesh = Mesh(peer, topology.links, topology.network.busy_timeout, lambda: False)
+    identity = Identity.load(topology.resolve(topology.network.certs), peer)
+    calls = Calls(mesh, lambda: pb.StatusReply(peer=peer) if status is None else status)
+    return Endpoint(topology, mesh, Membership(topology, identity), calls, lambda: None), mesh
+
+
 def free_ports(count):
     with ExitStack() as stack:
         held = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]

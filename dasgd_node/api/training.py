@@ -56,6 +56,10 @@ def join(
         from dasgd_node.node.networked import local_peers, run_networked, share_of_threads
 
         network = build_topology(topology, model, None, {id: data}, settings)
+        if network.peer(id).is_relay:
+            raise InputError(
+                f"{id} has `data: none`, so it gets no model; run it with `dasgd node`"
+            )
         network.require_privacy_choice(given_data=data is not None and not is_section(data))
         nearby = local_peers(network, network.peer(id).id)
         torch.set_num_threads(share_of_threads(len(nearby)))
@@ -95,11 +99,11 @@ def simulate(
             raise InputError("`datasets` must be a list with one data set a peer")
         own: dict[str | int, Any] = {} if common else dict(enumerate(datasets))
         network = build_topology(topology, model, datasets if common else None, own, settings)
-        each = [None] * len(network.ids) if common else datasets
-        if len(each) != len(network.ids):
-            raise InputError(f"`datasets` has {len(each)} entries for {len(network.ids)} peers")
+        each = [None] * len(network.sites) if common else datasets
+        if len(each) != len(network.sites):
+            raise InputError(f"`datasets` has {len(each)} entries for {len(network.sites)} peers")
         setups = []
-        for index, (peer, data) in enumerate(zip(network.ids, each, strict=True)):
+        for index, (peer, data) in enumerate(zip(network.sites, each, strict=True)):
             given = _closing(stack, given_to(peer, network, model, data, settings))
             setups.append(Setup(network, peer, folder, given, on_metrics, index))
         first = simulation.simulate(setups)["finished_peers"][0]

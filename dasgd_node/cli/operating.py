@@ -1,4 +1,4 @@
-"""What `status` and `stop` share: finding a network and calling it as its operator."""
+"""What `status`, `stop` and `apply` share: finding a network and calling it as its operator."""
 
 from argparse import ArgumentParser, Namespace
 from collections.abc import Mapping
@@ -19,6 +19,10 @@ def add_network(parser: ArgumentParser) -> None:
         metavar="TOPOLOGY|DIR",
         help="the topology file, or the --out of a running `dasgd launch`",
     )
+    add_timeout(parser)
+
+
+def add_timeout(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--timeout",
         type=between(float, 0.1, 600.0),

@@ -30,6 +30,10 @@ def _is_private(*statuses: pb.StatusReply) -> bool:
     return any(status.HasField("epsilon") for status in statuses)
 
 
+def _is_relay(status: pb.StatusReply) -> bool:
+    return status.peer in status.relays
+
+
 def _score(status: pb.StatusReply) -> str:
     text = score(status.scores)
     return f"{text} (a noisy estimate)" if text and _is_private(status) else text
@@ -39,6 +43,10 @@ def _cells(status: pb.StatusReply, private: bool) -> dict[str, str]:
     """One node's figures as text, by heading. A private run tells epsilon in place of its loss."""
     key = "epsilon" if private else "loss"
     told = status.HasField("epsilon") if private else status.HasField("loss")
+    if _is_relay(status):
+        return dict.fromkeys(("iteration", "epoch", "stepsize", key), "-") | {
+            "sent": size(status.bytes_sent)
+        }
     last = f"/{status.last_iteration}" if status.HasField("last_iteration") else ""
     return {
         "iteration": f"{status.iteration}{last}",
@@ -118,6 +126,8 @@ def print_outcome(summary: Mapping[str, Any], model: Path) -> None:
         )
     if summary["missing"]:
         print(f"Missing at the end: {', '.join(summary['missing'])}.")
+    if summary.get("removed"):
+        print(f"Removed during the run: {', '.join(summary['removed']):.500}.")
     print(f"The model is {model}")
 
 
@@ -181,7 +191,13 @@ def as_data(replies: Replies) -> dict[str, Any]:
         if isinstance(reply, str):
             seen = _seen_by(peer, replies)
             return {"peer": peer, "reachable": False, "error": reply, "seen_by": seen}
-        return {"peer": peer, "reachable": True, **fields_of(reply)}
+        return {
+            "peer": peer,
+            "reachable": True,
+            "through": reply.through or None,
+            "list": reply.list_number,
+            **fields_of(reply),
+        }
 
     return {"peers": [entry(peer, reply) for peer, reply in replies.items()]}
 
@@ -205,6 +221,9 @@ def as_table(replies: Replies) -> Group:
         links = Text(f"{len(reply.links) - len(down)}/{len(reply.links)}", "yellow" if down else "")
         table.add_row(peer, state, *_cells(reply, private).values(), links)
         notes += [f"{peer}: no link to {other} ({why})" for other, why in down.items()]
+    newest = max((reply.list_number for reply in answers), default=0)
+    if behind := [reply.peer for reply in answers if reply.list_number < newest]:
+        notes.append(f"List {newest} of the peers has not reached {', '.join(behind)}.")
     if answers and (best := _score(max(answers, key=lambda reply: reply.iteration))):
         notes.insert(0, f"Latest {best}.")
     return Group(table, *(Text(printable(note[:400])) for note in notes))
@@ -215,7 +234,7 @@ def _seen_by(peer: str, replies: Replies) -> list[str]:
     return [
         other
         for other, reply in replies.items()
-        if not isinstance(reply, str) and peer in reply.members
+        if not isinstance(reply, str) and peer in (*reply.members, *reply.relays)
     ]
 
 

@@ -21,7 +21,7 @@ def read_source(topology: Topology, peer_id: str, frames: tuple[Any, Any] | None
     `frames` are DataFrames that take the place of a table's training and test files.
     """
     spec = topology.data_of(topology.peer(peer_id)).overridden(None)
-    seed, index, count = topology.training.seed, topology.ids.index(peer_id), len(topology.ids)
+    seed, (index, count) = topology.training.seed, topology.seat(peer_id)
     if spec.factory:
         factory = load_function(spec.factory, topology.folder)
         # The same seed at every peer, so that a factory's own random split is disjoint.

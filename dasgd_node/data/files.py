@@ -1,6 +1,7 @@
 """What CSV files, image folders and .npz files have in common: classes, and who trains on what."""
 
 import logging
+from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -91,6 +92,9 @@ class FileSource(Source, Generic[Content, Encoding]):
         """Refuse sites whose values plainly differ, and return what the run keeps of that."""
         return {}
 
+    def require_like_the_run(self, preprocessing: dict[str, Any]) -> None:
+        """Refuse a late site's data, if it plainly means something else than the others'."""
+
     def require_as_before(self, preprocessing: dict[str, Any]) -> None:
         """Refuse data that has changed since the run began, if it now means something else."""
 
@@ -143,14 +147,18 @@ class FileSource(Source, Generic[Content, Encoding]):
         counter, private, digests = None, as_private(gate), {}
         self._log_people(private is not None)
         if private:
-            copies = self._copies_by_path(emulated)
+            # Sites that are still away keep their share of a common file.
+            listed = gate.share(Fact.SETTINGS, self.topology.sites, list[str])
+            sites = list(dict.fromkeys([*listed[gate.members[0]], *gate.members]))
+            copies = self._copies_by_path(sites, emulated)
             # Peers that hold one file must count each of its people once between them.
-            rows = drawn_rows(self.train.identities, self._seed, *self._place(copies[0]))
+            rows = drawn_rows(self.train.identities, self._seed, *self._place(sites, copies[0]))
             people = self.train.identities[rows].people
             counter = NoisyCounter.among(private, rows, people)
         else:
             own = self.train.digest, self.test.digest if self.test else ""
             copies = _copies(digests := gate.share(Fact.DIGESTS, own, tuple[str, str]))
+            sites = list(digests)
         if counter:
             # Too few people for the classes should show before the inputs have spent their share.
             classes = self.agree_on_classes(gate, counter)
@@ -167,18 +175,34 @@ class FileSource(Source, Generic[Content, Encoding]):
             "digests": {peer: list(both) for peer, both in digests.items()},
             "inputs": inputs.model_dump(mode="json"),
             "classes": classes,
-            # For each peer, the first that holds the same training data, and the same test data.
+            # For each site, the first that holds the same training data, and the same test data.
+            "sites": sites,
             "copies": copies,
             # A run that began without this key goes on splitting by rows.
             "by_person": True,
             "private": private is not None,
         }
 
+    def admit(self, preprocessing: dict[str, Any]) -> None:
+        sites, (firsts, _) = preprocessing["sites"], preprocessing["copies"]
+        split = self.spec.partition or len(set(firsts)) < len(firsts)
+        if split and preprocessing.get("private") and self.peer_id not in sites:
+            raise InputError(
+                "the sites split one file among them, so a new site's people would count twice "
+                "and lose privacy; add it to a new run"
+            )
+        digests = preprocessing.get("digests", {})
+        same = (peer for peer, (train, _) in digests.items() if train == self.train.digest)
+        if twin := next((peer for peer in same if peer in self.topology.sites), None):
+            message = f"{twin} holds the same data, so this site's share overlaps with the others'"
+            self.log(f"{message}, and held-out scores will be too good", logging.WARNING)
+        self.require_like_the_run(preprocessing)
+
     def open(self, preprocessing: dict[str, Any]) -> LocalData:
         self._recognise(preprocessing)
         encoding = self.encoding_type.model_validate(preprocessing["inputs"])
         classes, private = preprocessing["classes"], preprocessing.get("private", False)
-        place, test_place = map(self._place, preprocessing["copies"])
+        place, test_place = self._places(preprocessing)
         targets, unknown = self._targets(self.train, classes, private)
         if private:
             rows = self._drawn_rows(targets, classes, *place)
@@ -237,12 +261,20 @@ class FileSource(Source, Generic[Content, Encoding]):
                     logging.WARNING,
                 )
 
-    def _place(self, firsts: list[int]) -> tuple[int, int]:
+    def _places(self, preprocessing: dict[str, Any]) -> list[tuple[int, int]]:
+        """In the training and in the test content. A late site splits what the founders split."""
+        if self.peer_id in (sites := preprocessing["sites"]):
+            return [self._place(sites, firsts) for firsts in preprocessing["copies"]]
+        holders = Counter(d for both in preprocessing.get("digests", {}).values() for d in both)
+        seat, parts = self.topology.seat(self.peer_id), (self.train, self.test)
+        return [seat if part and holders[part.digest] > 1 else (0, 1) for part in parts]
+
+    def _place(self, sites: list[str], firsts: list[int]) -> tuple[int, int]:
         """This peer's number among those that hold the same content, and how many do."""
-        me = self.topology.ids.index(self.peer_id)
+        me = sites.index(self.peer_id)
         return firsts[:me].count(firsts[me]), firsts.count(firsts[me])
 
-    def _copies_by_path(self, emulated: bool) -> list[list[int]]:
+    def _copies_by_path(self, sites: list[str], emulated: bool) -> list[list[int]]:
         """Digests are withheld, so only one machine's paths or `partition` can tell."""
         if (
             self.test
@@ -253,9 +285,10 @@ class FileSource(Source, Generic[Content, Encoding]):
         if self.test and self.test.digest == self.train.digest:
             raise InputError(f"the test data of {self.peer_id} is what it trains on")
         topology, paths = self.topology, {}
-        for peer in topology.ids:
-            spec = topology.data_of(topology.peer(peer))
-            if emulated:
+        for peer in sites:
+            known = peer in topology.sites
+            spec = topology.data_of(topology.peer(peer)) if known else self.spec
+            if emulated and known:
                 train = str(topology.resolve(str(spec.path)).resolve())
                 test = str(topology.resolve(spec.test).resolve()) if spec.test else None
             else:

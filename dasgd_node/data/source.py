@@ -86,11 +86,14 @@ class Source:
     ) -> dict[str, Any]:
         """The preprocessing, as JSON data that comes out the same at every peer.
 
-        It runs once a run, with all peers present. A peer that rejoins is handed the result.
+        It runs once a run, with the sites that begin it. Any other is handed the result.
         Its keys `inputs` and `classes` are saved with the model. `emulated` says that all peers
         see one file system, and `earlier` is the run whose model this one starts from.
         """
         return {}
+
+    def admit(self, preprocessing: dict[str, Any]) -> None:
+        """Refuse the data of a site that comes late, if it does not fit what was agreed."""
 
     def open(self, preprocessing: dict[str, Any]) -> LocalData:
         raise NotImplementedError

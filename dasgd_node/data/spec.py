@@ -1,14 +1,14 @@
 """What all peers agree on about the data before the first step."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from fractions import Fraction
 from typing import Any, Literal
 
 import numpy as np
 import torch
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, PositiveInt
 from torch import Tensor
 
 from dasgd_node.data.batches import held_out_share, in_chunks
@@ -20,7 +20,7 @@ from dasgd_node.data.workers import Workers
 from dasgd_node.errors import InputError
 from dasgd_node.privacy.budget import Allocation
 from dasgd_node.privacy.private_gate import PrivateGate
-from dasgd_node.topology.schema import Topology
+from dasgd_node.topology.schema import Seat, Topology
 
 # The samples from which a regression target's scale is estimated.
 TARGET_SAMPLES = 2048
@@ -49,8 +49,8 @@ class DataSummary(BaseModel):
 
     model_config = ConfigDict(allow_inf_nan=False)
 
-    samples: int
-    people: int
+    samples: PositiveInt
+    people: PositiveInt
     shape: list[int] | None
     outputs: int | None
     loss: str
@@ -62,6 +62,7 @@ class DataSummary(BaseModel):
     target: Moments = Moments()
     # Only under privacy, where nothing here depends on a sample's values.
     held_out_share: float | None = None
+    seat: Seat = (0, 1)
 
 
 class DataSpec(BaseModel):
@@ -93,6 +94,34 @@ class DataSpec(BaseModel):
     target_scales: list[float] = []
     # For each class, or for each label's no and yes.
     class_weights: list[list[float]] = []
+    # The seat with which each site read its data, and the sites that came after the run began.
+    seats: dict[str, Seat] = {}
+    joined: list[str] = []
+
+    @property
+    def founders(self) -> list[str]:
+        """The sites that agreed on the rest. The length of an epoch stays as they made it."""
+        return [site for site in self.samples if site not in self.joined]
+
+    def with_site(self, site: str, summary: DataSummary) -> "DataSpec":
+        """This with the sizes of a site that has come late."""
+        changes: dict[str, Any] = {
+            "joined": [*self.joined, site],
+            "samples": self.samples | {site: summary.samples},
+            "seats": self.seats | {site: summary.seat},
+            "people": self.people and self.people | {site: summary.people},
+        }
+        if self.allocation:
+            most = max(self.allocation.most_people, summary.people)
+            changes["allocation"] = self.allocation.model_copy(update={"most_people": most})
+            changes["held_out_share"] = self.held_out_share | {site: summary.held_out_share or 0.0}
+        return self.model_copy(update=changes)
+
+    def as_founded(self) -> dict[str, Any]:
+        """All that `with_site` leaves alone."""
+        grown = dict.fromkeys(("joined", "samples", "seats", "people", "held_out_share"), True)
+        rest = self.model_dump(exclude={**grown, "allocation": {"most_people"}})
+        return rest | {"samples": {site: self.samples[site] for site in self.founders}}
 
     @property
     def scored_as(self) -> str:
@@ -119,7 +148,7 @@ class DataSpec(BaseModel):
         """Exact, since peers would stop at different iterations if their rounding differed."""
         if self.allocation:
             return 1 / Fraction(self.allocation.training.rate)
-        counts = self.samples.values()
+        counts = [self.samples[site] for site in self.founders]
         passes = (Fraction(n * n, min(n, self.batch_size or n)) for n in counts)
         return sum(passes, Fraction()) / sum(counts)
 
@@ -306,7 +335,38 @@ def agreed_spec(
             if summary.held_out_share is not None
         },
         people={peer: summary.people for peer, summary in peers.items()},
+        seats={peer: summary.seat for peer, summary in peers.items()},
     )
+
+
+def require_fit(spec: DataSpec, own: DataSummary) -> None:
+    """Refuse a late site's samples unless the run's model takes them."""
+    fewer_classes = own.loss != "mse" and (own.outputs or 0) < (spec.outputs or 0)
+    # The model, and not the targets, may have called for the run's loss.
+    loss = None if spec.loss in (*OWN_LOSSES, "bce") else spec.loss
+    for what, here, there in (
+        ("sample shape", own.shape, spec.shape),
+        ("loss that the targets call for", own.loss, loss),
+        ("number of target values", own.target_values, len(spec.target_mean)),
+        ("number of classes or outputs", None if fewer_classes else own.outputs, spec.outputs),
+    ):
+        if here and there and here != there:
+            raise InputError(f"the {what} is {here} here, and {there} in the run")
+
+
+def shared_seat(seat: Seat, others: Mapping[str, Seat], by_factory: bool) -> str | None:
+    """Why a late site's share of the data may overlap another's, if its seat shows that.
+
+    A factory may read each device's own files, so only the same index counts against it.
+    """
+    if twin := next((site for site, other in others.items() if other[0] == seat[0]), None):
+        return (
+            f"it has the index {seat[0]} among the sites, as {twin} has, so both may load the same "
+            "samples; list it at a place in `peers` that no other site began in"
+        )
+    if not by_factory and any(other[1] != seat[1] for other in others.values()):
+        return "the data set was shared out among another number of sites, so the shares overlap"
+    return None
 
 
 def _batch_size(topology: Topology, samples_a_peer: int) -> int | None:

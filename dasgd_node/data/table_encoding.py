@@ -152,6 +152,31 @@ class TableEncoding(BaseModel):
             start += feature.width
         return None
 
+    def misfit(self, feature: Feature, reader: ColumnReader) -> str | None:
+        """How most of a column's cells fall outside what its feature was made for, if they do."""
+        cells = reader.table.column(feature.name)
+        if feature.spare:
+            known = np.isin(_buckets(reader, feature, self.match_case), feature.buckets or [])
+        elif feature.kind == "category":
+            words, missing = reader.words(cells)
+            known = (words.places_in(feature.categories, self.match_case) >= 0)[
+                ~missing[words.codes]
+            ]
+        else:
+            read = reader.quantities(cells, feature.kind)
+            if not len(read := read[~np.isnan(read)]) or feature.kind != "number":
+                return None
+            sizes = math.hypot(read.mean(), read.std()), math.hypot(feature.mean, feature.deviation)
+            if read.std() == 0 or feature.deviation == 1 or max(sizes) <= OTHER_UNIT * min(sizes):
+                return None
+            return (
+                f"is about {read.mean():.3g} ± {read.std():.3g} here, and "
+                f"{feature.mean:.3g} ± {feature.deviation:.3g} in the run"
+            )
+        if 2 * known.sum() >= len(known):
+            return None
+        return f"has categories that the run does not know in {1 - known.mean():.0%} of its cells"
+
     def rows(self, reader: ColumnReader, rows: np.ndarray, targets: Tensor) -> EncodedRows:
         """A missing number counts as the mean, and an unknown category sets no input."""
         # Columns are written several times faster this way, and only wide rows are read slower.

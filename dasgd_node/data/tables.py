@@ -111,14 +111,18 @@ class RowSource(FileSource[CsvContent, Encoding]):
         return {"profiles": usual}
 
     def require_as_before(self, preprocessing: dict[str, Any]) -> None:
-        table, problems = self.train.reader.table, Problems()
+        problems = self._other_units(preprocessing, "now", "when the run began")
+        Problems(f"{self.train.reader.table.file} has changed: {p}" for p in problems).refuse()
+
+    def require_like_the_run(self, preprocessing: dict[str, Any]) -> None:
+        if not preprocessing.get("private"):
+            Problems(self._other_units(preprocessing, "here", "in the run")).refuse()
+
+    def _other_units(self, preprocessing: dict[str, Any], here: str, there: str) -> Iterator[str]:
         for key, now in self._profiles(self.compared_targets(preprocessing["classes"])).items():
-            if then := preprocessing.get("profiles", {}).get(key):
-                found = now.differs_from(Profile(**then), "now", "when the run began")
-                if found:
-                    problem = mend_units(table.columns[key].name, found)
-                    problems.append(f"{table.file} has changed: {problem}")
-        problems.refuse()
+            then = preprocessing.get("profiles", {}).get(key)
+            if found := then and now.differs_from(Profile(**then), here, there):
+                yield mend_units(self.train.reader.table.columns[key].name, found)
 
     @property
     def taken(self) -> set[str]:
@@ -290,6 +294,21 @@ class CsvSource(RowSource[TableEncoding]):
         return TableEncoding(
             columns=features, missing=missing, match_case=spec.match_case, header=header
         )
+
+    def require_like_the_run(self, preprocessing: dict[str, Any]) -> None:
+        """What is only warned of stays on this device, so privacy has no bearing on it."""
+        encoding, reader = TableEncoding.model_validate(preprocessing["inputs"]), self.train.reader
+        if lacking := [
+            f.name for f in encoding.columns if column_key(f.name) not in reader.table.columns
+        ]:
+            raise InputError(f"{reader.table.file} lacks the columns {', '.join(lacking):.1000}")
+        super().require_like_the_run(preprocessing)
+        for feature in encoding.columns:
+            if column_key(feature.name) not in self.accepted and (
+                odd := encoding.misfit(feature, reader)
+            ):
+                mend = "check how it is written, or list it under data.accept"
+                self.log(f"the column '{feature.name}' {odd}; {mend}", logging.WARNING)
 
     def examples(
         self, content: CsvContent, rows: np.ndarray, targets: Tensor, encoding: TableEncoding

@@ -15,7 +15,8 @@ from cryptography.hazmat.primitives.serialization import Encoding
 from dasgd_node.deploy.authority import Authority, PrivateKey, name_of, new_key
 from dasgd_node.errors import InputError
 from dasgd_node.node.folder import replace_file
-from dasgd_node.transport.tls import OPERATOR, fault, reading_pem
+from dasgd_node.transport.revocation import REVOKED, read_revoked, revoked_file
+from dasgd_node.transport.tls import OPERATOR, fault, key_of, reading_pem
 
 VALID_DAYS = 825
 PEM = serialization.Encoding.PEM
@@ -44,8 +45,10 @@ class Certificates:
             self._adopt(ca)
 
     def provide(self, holder: str) -> str:
-        """Issue a certificate unless there is one."""
-        if (held := self._certificate(holder)) is None:
+        """Issue a certificate unless there is one. A revoked key gives way to a new one."""
+        if (held := self._certificate(holder)) and key_of(held) in self.revoked:
+            return self.replace(holder)
+        if held is None:
             authority = self._authority
             return self._issue(authority, holder, self._own_key(holder).public_key(), "issued")
         if why := fault(held, holder, read_chain(self._folder / "ca.crt")):
@@ -54,9 +57,32 @@ class Certificates:
 
     def renew(self, holder: str) -> str:
         """Certify the same key again, so that only the certificate has to travel."""
-        if (held := self._certificate(holder)) is None:
+        if (held := self._certificate(holder)) is None or key_of(held) in self.revoked:
             return self.provide(holder)
         return self._issue(self._authority, holder, held.public_key(), "renewed")
+
+    @property
+    def revoked(self) -> set[str]:
+        return read_revoked(self._folder / REVOKED)
+
+    def key(self, holder: str) -> str | None:
+        """The digest of the key that `holder`'s certificate is for, if that is here."""
+        held = self._certificate(holder)
+        return key_of(held) if held else None
+
+    def revoke(self, keys: Iterable[str]) -> None:
+        if (after := self.revoked.union(keys)) != self.revoked:
+            replace_file(self._folder / REVOKED, revoked_file(after))
+
+    def replace(self, holder: str) -> str:
+        """Revoke the holder's key, and issue a certificate for a new one."""
+        if (lost := self.key(holder)) is None:
+            raise InputError(f"{self._folder / holder}.crt is not there, so its key is not known")
+        authority = self._authority
+        self.revoke([lost])
+        self._set_key_aside(holder)
+        done = self._issue(authority, holder, self._own_key(holder).public_key(), "issued")
+        return f"its former key is revoked; a new one is {done}"
 
     def request(self, holder: str) -> Path:
         """Write a signing request for the holder's key, which is made if there is none."""
@@ -75,17 +101,32 @@ class Certificates:
         for other in self._folder.glob("*.crt"):
             if other.stem != holder and read_chain(other)[0].public_key() == key:
                 raise InputError(f"{path} is for the key of {other.name}; check --id")
-        older = self._folder / f"{holder}.key"
+        older, former = self._folder / f"{holder}.key", self._certificate(holder)
         replaced = older.exists() and self._own_key(holder).public_key() != key
-        done = self._issue(self._authority, holder, key, "signed")
+        certificate = self._authority.issue(holder, key, self._days)
+        if key_of(certificate) in self.revoked:
+            raise InputError(
+                f"{path} is for a revoked key; move {holder}.key away there, and ask again"
+            )
+        if retired := former is not None and former.public_key() != key:
+            self.revoke(filter(None, [self.key(holder)]))
+        done = self._keep(holder, certificate, "signed") + "; its former key is revoked" * retired
         if replaced:
-            # Left in place, it would be bundled with a certificate that it does not match.
-            aside = older.rename(f"{older}.replaced-{x509.random_serial_number() % 16**8:08x}")
-            done += f"; its former key is now {aside.name}"
+            done += f", and is now {self._set_key_aside(holder)}"
         return done
 
+    def _set_key_aside(self, holder: str) -> str:
+        """Left in place, it would be bundled with a certificate that it does not match."""
+        older = self._folder / f"{holder}.key"
+        aside = older.with_name(f"{older.name}.replaced-{x509.random_serial_number() % 16**8:08x}")
+        if older.exists():
+            older.rename(aside)
+        return aside.name
+
     def _issue(self, authority: Authority, holder: str, key: object, verb: str) -> str:
-        certificate = authority.issue(holder, key, self._days)
+        return self._keep(holder, authority.issue(holder, key, self._days), verb)
+
+    def _keep(self, holder: str, certificate: x509.Certificate, verb: str) -> str:
         write_chain(self._folder / f"{holder}.crt", [certificate])
         return f"{verb}, valid until {certificate.not_valid_after_utc:%Y-%m-%d}"
 

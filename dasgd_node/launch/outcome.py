@@ -20,13 +20,14 @@ _SAME_EVERYWHERE = (
     "batch_size",
     "took_part",
     "missing",
+    "removed",
     "epsilon",
     "delta",
 )
 
 
 def refuse_finished(topology: Topology, out: Path) -> None:
-    if all((out / peer / MODEL).exists() for peer in topology.ids):
+    if all((out / peer / MODEL).exists() for peer in topology.sites):
         raise StorageError(f"{out} holds a finished run; choose another --out, or delete it")
 
 
@@ -42,7 +43,7 @@ def write_summary(topology: Topology, out: Path, seconds: float) -> dict[str, An
     """Write and return the summary of the whole run."""
     nodes = [
         json.loads((out / peer / SUMMARY).read_bytes())
-        for peer in topology.ids
+        for peer in topology.sites
         if (out / peer / MODEL).exists()
     ]
     first = nodes[0]

@@ -160,7 +160,7 @@ class _Brood:
         if code == 0 or peer in self.errors:
             return
         self._statuses[peer].state = "lost"
-        left = sum(status.state != "lost" for status in self._statuses.values())
+        left = sum(self._statuses[site].state != "lost" for site in self._topology.sites)
         begun = any(status.iteration for status in self._statuses.values())
         if self._leave_all.value:
             self.errors[peer] = Interrupted("interrupted; the same command resumes")

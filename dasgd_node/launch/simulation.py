@@ -9,6 +9,7 @@ from typing import Any
 from dasgd_node.errors import DasgdError
 from dasgd_node.launch.outcome import first_cause, refuse_finished, write_summary
 from dasgd_node.node.life import Node, Setup
+from dasgd_node.node.relay import Relay
 from dasgd_node.transport import node_pb2 as pb
 from dasgd_node.transport.memory import Switchboard
 from dasgd_node.transport.mesh import Mesh
@@ -26,9 +27,15 @@ def simulate(
     refuse_finished(topology, out)
     board, leave = Switchboard(), leaving or threading.Event()
     # Peers take turns here, so none can be told from a hung one by how long it waits.
-    meshes = [
-        Mesh(s.peer_id, topology.weights, float("inf"), leave.is_set, board.lock) for s in setups
-    ]
+    everyone = {
+        peer: Mesh(peer, topology.links, float("inf"), leave.is_set, board.lock)
+        for peer in topology.ids
+    }
+    # A relay needs no thread, since its mesh does all its work.
+    for relay in topology.links.relays:
+        Relay(topology, out, everyone[relay])
+    setups = [setup for setup in setups if setup.peer_id in topology.sites]
+    meshes = [everyone[setup.peer_id] for setup in setups]
     nodes = [
         Node(replace(setup, emulated=True), mesh)
         for setup, mesh in zip(setups, meshes, strict=True)
@@ -43,7 +50,7 @@ def simulate(
             # No deadline may run while the other peers still load their data.
             ready.append(mesh)
             if len(ready) == len(meshes):
-                board.plug_all(meshes)
+                board.plug_all(everyone.values())
                 loaded.notify_all()
             loaded.wait_for(lambda: len(ready) == len(meshes) or errors or crashes)
 

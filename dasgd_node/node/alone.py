@@ -23,6 +23,7 @@ def train_alone(
     noise is added, since the model is thrown away.
     """
     changes: dict[str, object] = {"samples": {me: spec.samples[me]}, "allocation": None}
+    changes["joined"] = []
     if spec.private:
         changes["batch_size"] = min(max(spec.samples[me] // 32, BATCH_SIZES[0]), BATCH_SIZES[1])
         if not spec.held_out_share[me]:

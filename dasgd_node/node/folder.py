@@ -23,7 +23,13 @@ SCORES = "scores.json"
 COEFFICIENTS = "coefficients.csv"
 SETUP = "run.json"
 EVENTS = "events.jsonl"
+MEMBERSHIP = "membership.json"
 FLUSH_SECONDS = 0.5
+
+
+def state_folder() -> Path:
+    """For what a device must remember from run to run."""
+    return Path(os.environ.get("XDG_STATE_HOME") or "~/.local/state", "dasgd").expanduser()
 
 
 @contextmanager

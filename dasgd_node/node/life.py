@@ -16,9 +16,16 @@ from typing import Any
 from dasgd_node.collectives.trees import all_gather, all_reduce
 from dasgd_node.collectives.votes import Vote
 from dasgd_node.data.spec import DataSpec
-from dasgd_node.errors import DasgdError, DivergedError, Interrupted, StorageError, blaming
-from dasgd_node.node import meeting
-from dasgd_node.node.agreement import run_settings, shared_settings
+from dasgd_node.errors import (
+    DasgdError,
+    DivergedError,
+    InputError,
+    Interrupted,
+    NetworkError,
+    StorageError,
+    blaming,
+)
+from dasgd_node.node import admission, meeting
 from dasgd_node.node.allocator import return_freed_memory
 from dasgd_node.node.alone import train_alone
 from dasgd_node.node.evaluation import Evaluator
@@ -38,10 +45,11 @@ from dasgd_node.privacy.gate import Gate
 from dasgd_node.privacy.private_gate import PrivateGate
 from dasgd_node.topology.schema import Topology
 from dasgd_node.transport import node_pb2 as pb
+from dasgd_node.transport.calls import Calls
 from dasgd_node.transport.group import Clock, Group, OutOfStep
 from dasgd_node.transport.handshake import Handshake
+from dasgd_node.transport.membership import Membership
 from dasgd_node.transport.mesh import MAX_NOTES_BYTES, Mesh, Regroup
-from dasgd_node.transport.tls import Identity
 
 # Peer timeouts for which a start waits for stragglers, once it could go on without them.
 PATIENCE = 2
@@ -79,7 +87,8 @@ class Node:
         self._latest: dict[str, Any] = {}
         self._group: Group | None = None
         self._hurried = threading.Event()
-        self._patient, self._trained = True, False
+        self._patient, self._overdue, self._trained = True, False, False
+        self.calls = Calls(mesh, self.status, self._told)
         self._waiting: Waiting | None = None
         self._tally: Tally | None = None
         # The peers that are known to have saved the model that this one has.
@@ -93,22 +102,25 @@ class Node:
         """Ask the network to settle now."""
         self._hurried.set()
 
-    def run(self, connect: Callable[[Handshake], None], identity: Identity | None = None) -> None:
+    def run(
+        self, connect: Callable[[Handshake], None], membership: Membership | None = None
+    ) -> None:
         """Load, call `connect`, and take part until the model is saved. Raises DasgdError.
 
-        `identity` signs a private run's keys. Peers that are threads of one process have none.
+        Peers that are threads of one process need no `membership`, and keep the topology's list.
         """
-        setup, self._identity = self._setup, identity
-        self._store = Store(setup.out / setup.peer_id, run_settings(self._topology), self._mesh)
+        setup = self._setup
+        self._membership = membership = membership or Membership(self._topology)
+        self._store = Store(setup.out / setup.peer_id, dict(membership.settings), self._mesh)
         self._journal = journal = Journal(self._store, self._mesh)
         try:
-            self._load_task()
-            self._handshake = Handshake(
-                setup.peer_id, shared_settings(self._topology), self._task.shapes
-            )
             if ledger := self._store.ledger:
+                self._take_seat(ledger.spec)
+            self._load_task()
+            self._handshake = Handshake(setup.peer_id, membership, self._task.shapes)
+            if ledger:
                 self._store.resume(self._build(ledger.spec))
-                self._handshake.run, at = ledger.run, self._iteration
+                membership.run, at = ledger.run, self._iteration
                 if self._saved:
                     journal.say(f"this run has finished already, at iteration {at}")
                 else:
@@ -125,6 +137,10 @@ class Node:
         finally:
             self._store.close()
 
+    def _told(self, kind: "pb.Call.Kind") -> None:
+        if kind == pb.Call.STOP:
+            self.hurry()
+
     @property
     def _iteration(self) -> int:
         return self.replica.state.progress.iteration if self.replica else 0
@@ -138,6 +154,13 @@ class Node:
         """The replica, if it is in a run of which this node has no model."""
         in_run = self.replica and self.replica.state.ledger.run
         return self.replica if in_run and not self._store.has_model else None
+
+    def _take_seat(self, spec: DataSpec) -> bool:
+        """Keep the share of common data that the run knows this site by. True if it differs."""
+        me, topology = self._setup.peer_id, self._topology
+        seat = spec.seats.get(me, topology.seat(me))
+        self._topology = topology.seated(me, seat)
+        return seat != topology.seat(me)
 
     def _load_task(self) -> None:
         setup, privacy = self._setup, self._topology.budget
@@ -160,6 +183,7 @@ class Node:
         """After the network is done with this node. A failure here takes nothing from the run."""
         assert self.replica is not None
         me, spec, say = self._setup.peer_id, self.replica.state.ledger.spec, self._journal.say
+        spec = admission.with_me(spec, self._task, me)
         if not (site := self.replica.state.site) or not site.samples:
             say("not training alone, as this site has no test rows to compare on", warn=True)
             return
@@ -177,7 +201,7 @@ class Node:
     def _live(self) -> None:
         missteps: list[int] = []
         try:
-            while not self._mesh.leaving():
+            while not (self._mesh.leaving() or self._mesh.expelled):
                 try:
                     if self._attend(Group(self._mesh, self._setup.clock)):
                         return
@@ -188,6 +212,8 @@ class Node:
                         raise DasgdError(f"{misstep}, time and again: a fault of dasgd") from None
                 except Regroup:
                     continue
+            if self._mesh.expelled and not self._saved:
+                raise InputError(self._mesh.expelled)
             if not self._saved:
                 raise Interrupted("interrupted; the same command resumes")
         except DasgdError as error:
@@ -200,8 +226,13 @@ class Node:
         self._phase = "finished" if self._saved else "waiting"
         waiting = self._waiting = self._waiting or Waiting(self._topology, self._mesh)
         before, self._group = self._group, group
-        if before and self._trained and not self._saved:
-            self._journal.changes(self._iteration, before, group, waiting)
+        if self._mesh.expelled:
+            return False
+        if before and self.replica and self._trained and not self._saved:
+            sites = self.replica.state.ledger.spec.samples
+            self._journal.changes(self._iteration, before, group, waiting, sites)
+        self._store.describe()
+        group.seal(identity := self._membership.identity)
         notes = all_gather(group, "progress", self._progress(group), PeerProgress)
         ahead = meeting.furthest(notes)
         if len(ahead) == len(notes) and all(note.saved for note in notes.values()):
@@ -209,12 +240,18 @@ class Node:
         if not self._may_begin(group, notes, waiting):
             return False
         tally = self._tally
-        gate = PrivateGate(group, tally.budget, self._identity) if tally else Gate(group)
+        gate = PrivateGate(group, tally.budget, identity) if tally else Gate(group)
         known = self.replica.state.ledger.spec if self.replica else None
         spec = meeting.share_spec(gate, notes, self._task, known)
-        replica = self.replica if self.replica and spec == known else self._build(spec)
+        if ahead and not self.replica and self._take_seat(spec):
+            # Its folder was lost, and its topology file is not the one that it began with.
+            self._task = self._new_task(self._setup.given)
+        if ahead and not notes[ahead[0]].finished:
+            spec = admission.with_newcomers(gate, spec, self._task, group.declared.rows)
+        replica = self.replica if self.replica and _alike(spec, known) else self._build(spec)
         begun = meeting.catch_up(group, gate, notes, replica, self._task.continues)
-        self._handshake.run = replica.state.ledger.run
+        admission.enrol(group, replica, spec)
+        self._membership.run = replica.state.ledger.run
         if tally:
             tally.note_run(replica.state.ledger.run)
         self._patient, self._trained, self._waiting = False, True, None
@@ -224,7 +261,7 @@ class Node:
                 self._store.checkpoint(replica)
             self._train(group, gate, replica, begun)
             self._store.checkpoint(replica)
-        elif not (notes[ahead[0]].confirmed or len(ahead) >= self._topology.quorum):
+        elif not (notes[ahead[0]].confirmed or self._is_quorum(ahead, group, notes)):
             # A model is saved only once a quorum holds it, so that no other can be finished.
             self._store.checkpoint(replica)
         elif not self._saved:
@@ -260,31 +297,58 @@ class Node:
     def _may_leave(self, group: Group, notes: Notes) -> bool:
         """All members have saved one model. Linger for the peers that may still lack it."""
         self._served.update(notes, *(note.served for note in notes.values()))
+        self.calls.ask(
+            self._mesh.declared.relays, pb.Call.FINISHED, self._topology.network.peer_timeout
+        )
         # Nobody leaves before all know that, or they would linger for the one that left.
         all_reduce(group, "saved", True, bool, min)
-        everyone = self._served.issuperset(self._topology.ids)
+        everyone = self._served.issuperset(group.declared.rows)
         return everyone or not self._mesh.idle(self._topology.network.linger, group.view)
 
     def _may_begin(self, group: Group, notes: Notes, waiting: Waiting) -> bool:
         """Whether enough peers are here. If not, wait for a change."""
         topology, ahead = self._topology, meeting.furthest(notes)
         first = notes[ahead[0]] if ahead else PeerProgress()
-        needed = 1 if first.confirmed else topology.quorum if ahead else len(topology.ids)
-        if meeting.lacks_witnesses(group.me, notes, topology) or len(group.members) < needed:
+        if ahead:
+            enough = first.confirmed or self._is_quorum(group.members, group, notes)
+        else:
+            overdue = any(note.overdue for note in notes.values())
+            may_start = self._may_start_short(group, notes)
+            enough = len(group.members) == len(group.declared.rows) or (overdue and may_start)
+        if meeting.lacks_witnesses(group.me, notes, meeting.voters(group, notes)) or not enough:
             mismatches = {} if self._trained else self._handshake.mismatches
-            waiting.for_peers(group, bool(ahead), mismatches)
+            try:
+                waiting.for_peers(group.view, group.members, bool(ahead), mismatches)
+            except NetworkError:
+                if ahead or self._overdue or not self._may_start_short(group, notes):
+                    raise
+                absent = waiting.absent(group.members)
+                self._journal.say(f"starting without {absent}; they may join later", warn=True)
+                self._overdue, self._patient, self._waiting = True, False, None
+                self._mesh.renew()
             return False
         patient = not first.finished and all(note.patient for note in notes.values())
-        if patient and group.weights != topology.weights:
+        if patient and group.weights != group.declared:
             if not self._mesh.idle(PATIENCE * topology.network.peer_timeout, group.view):
                 self._patient = False
                 self._mesh.renew()
             return False
         return True
 
+    def _is_quorum(self, peers: list[str], group: Group, notes: Notes) -> bool:
+        voters = meeting.voters(group, notes)
+        quorum = self._membership.current.peers.quorum or len(voters) // 2 + 1
+        return len(set(peers) & set(voters)) >= min(quorum, len(voters))
+
+    def _may_start_short(self, group: Group, notes: Notes) -> bool:
+        """A list that names a run shows that there is one, to be joined and not begun again."""
+        allowed = self._topology.network.start_with == "quorum"
+        is_new = not self._membership.current.peers.run
+        return allowed and is_new and self._is_quorum(group.members, group, notes)
+
     def _progress(self, group: Group) -> PeerProgress:
         if self.replica is None or not (state := self.replica.state).ledger.run:
-            return PeerProgress(patient=self._patient)
+            return PeerProgress(patient=self._patient, overdue=self._overdue)
         return PeerProgress(
             run=state.ledger.run,
             commits=state.ledger.commits,
@@ -296,9 +360,11 @@ class Node:
             confirmed=state.confirmed,
             saved=self._saved,
             served=sorted(self._served - set(group.members)),
+            awaited=[site for site in group.declared.rows if site not in state.ledger.spec.samples],
         )
 
     def _build(self, spec: DataSpec) -> Replica:
+        spec = admission.with_me(spec, self._task, self._setup.peer_id)
         self.replica = Replica(self._topology, spec, self._task.learner(spec))
         self._mesh.parcel_limit = MAX_NOTES_BYTES + self.replica.largest_parcel()
         return_freed_memory()
@@ -323,3 +389,8 @@ class Node:
         if self._setup.on_metrics:
             with blaming("the metrics callback failed"):
                 self._setup.on_metrics({"peer": self._setup.peer_id, **row})
+
+
+def _alike(spec: DataSpec, known: DataSpec | None) -> bool:
+    """Whether a replica that was built for one serves for the other."""
+    return known is not None and (spec == known or spec.as_founded() == known.as_founded())

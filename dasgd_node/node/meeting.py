@@ -6,7 +6,7 @@ and those whose state is behind it or differs from it take it from a neighbour.
 
 import logging
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from secrets import token_hex
@@ -21,7 +21,6 @@ from dasgd_node.node.record import Record
 from dasgd_node.node.replica import OtherCode, Replica
 from dasgd_node.objective.task import Task
 from dasgd_node.privacy.gate import Fact, Gate
-from dasgd_node.topology.schema import Topology
 from dasgd_node.transport.group import Group
 from dasgd_node.transport.mesh import Regroup
 
@@ -51,6 +50,10 @@ class PeerProgress(BaseModel):
     saved: bool = False
     # The absent peers that it knows to have saved its model.
     served: list[str] = []
+    # The listed sites that its run has yet to take in. They count towards no quorum.
+    awaited: list[str] = []
+    # Whether it has waited out `start_timeout`, and would begin a new run with a quorum.
+    overdue: bool = False
 
     @property
     def rank(self) -> tuple[bool, bool, int, str]:
@@ -71,26 +74,34 @@ def furthest(notes: Notes) -> list[str]:
     return [peer for peer in peers if notes[peer].digest == notes[peers[0]].digest]
 
 
-def lacks_witnesses(me: str, notes: Notes, topology: Topology) -> bool:
+def voters(group: Group, notes: Notes) -> list[str]:
+    """The listed sites of which a quorum is needed. Adding a peer cannot cost the run its own."""
+    ahead, listed = furthest(notes), list(group.declared.rows)
+    awaited = set(notes[ahead[0]].awaited if ahead else ())
+    return [site for site in listed if site not in awaited] or listed
+
+
+def lacks_witnesses(me: str, notes: Notes, voters: Collection[str]) -> bool:
     """Whether too few members vouch for a run for those that know nothing of it to join.
 
     A peer with an empty folder has either lost its disk or been started for a new run. If most
     peers are like that, it is a new run, and a peer that holds the old one must not take it over.
+    A newcomer is no such sign, so only the `voters` count.
     """
-    count = len(topology.ids)
-    fresh = [peer for peer, note in notes.items() if not note.run]
+    count = len(voters)
+    fresh = [peer for peer, note in notes.items() if not note.run and peer in voters]
     if not fresh or not any(note.iteration for note in notes.values()):
         return False
-    if 2 * len(fresh) > count and me not in fresh:
+    if 2 * len(fresh) > count and notes[me].run:
         raise InputError(
             f"it holds an older run that most peers ({', '.join(fresh[:5])}) know nothing of; "
             "give it a new --out, or give them their old one"
         )
-    return 2 * (len(notes) - len(fresh)) < count
+    return 2 * sum(bool(note.run) for note in notes.values()) < count
 
 
 def share_spec(gate: Gate, notes: Notes, task: Task, known: DataSpec | None) -> DataSpec:
-    """What the data means: negotiated if the run is new, or else handed to those who lack it."""
+    """What the data means: negotiated if the run is new, or else handed to those behind."""
     ahead = furthest(notes)
     if not ahead:
         return task.negotiate(gate)
@@ -99,7 +110,7 @@ def share_spec(gate: Gate, notes: Notes, task: Task, known: DataSpec | None) -> 
     specs = [known] if known else []
     gate.broadcast(
         Fact.STATE,
-        [peer for peer, note in notes.items() if note.run],
+        ahead,
         lambda: specs[-1].model_dump_json().encode(),
         lambda data: specs.append(DataSpec.model_validate_json(data)),
     )

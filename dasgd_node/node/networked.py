@@ -1,26 +1,23 @@
 """A node on gRPC."""
 
 import os
-import time
 from collections.abc import Callable
-from contextlib import ExitStack, closing
+from typing import Any
 
 import torch
 
-from dasgd_node.errors import DasgdError, DivergedError, InputError
+from dasgd_node.errors import DasgdError
 from dasgd_node.node.life import Node, Setup
 from dasgd_node.node.pacing import Timed
+from dasgd_node.node.presence import run_on_grpc
+from dasgd_node.node.relay import Relay
 from dasgd_node.topology.peers import is_loopback, split_address
 from dasgd_node.topology.schema import Topology
-from dasgd_node.transport.endpoint import Endpoint
 from dasgd_node.transport.mesh import Mesh
-
-# All members reach some errors together. Leaving at once would void the exchange that tells them.
-LAST_ROUND_SECONDS = 1.0
 
 
 def local_peers(topology: Topology, peer_id: str) -> list[str]:
-    """The peers whose addresses put them on this one's machine."""
+    """The sites whose addresses put them on this one's machine."""
 
     def machine(peer_id: str) -> str:
         address = topology.peer(peer_id).address
@@ -29,7 +26,7 @@ def local_peers(topology: Topology, peer_id: str) -> list[str]:
         return "loopback" if is_loopback(address) else split_address(address)[0]
 
     own = machine(peer_id)
-    return [other for other in topology.ids if machine(other) == own]
+    return [other for other in dict.fromkeys([*topology.sites, peer_id]) if machine(other) == own]
 
 
 def share_of_threads(nodes: int) -> int:
@@ -41,28 +38,16 @@ def share_of_threads(nodes: int) -> int:
 def run_networked(
     setup: Setup,
     leaving: Callable[[], bool],
-    watch: Callable[[Node], None] = lambda node: None,
+    watch: Callable[[Any], None] = lambda node: None,
     on_failure: Callable[[DasgdError], None] = lambda error: None,
     timed: Timed = Timed.LINKS,
-) -> Node:
+) -> Node | Relay:
     """Run one node to the end.
 
     `watch` is handed the node before it starts, and `on_failure` an error before the links close.
     """
-    topology = setup.topology
-    topology.peer(setup.peer_id)
-    mesh = Mesh(setup.peer_id, topology.weights, topology.network.busy_timeout, leaving)
-    with ExitStack() as stack:
-        node = Node(setup, mesh, timed)
-        try:
-            endpoint = stack.enter_context(
-                closing(Endpoint(topology, mesh, node.status, node.hurry))
-            )
-            watch(node)
-            node.run(endpoint.open, endpoint.identity)
-        except DasgdError as error:
-            on_failure(error)
-            if isinstance(error, InputError | DivergedError) and mesh.connections():
-                time.sleep(LAST_ROUND_SECONDS)
-            raise
+    topology, me = setup.topology, setup.topology.peer(setup.peer_id)
+    mesh = Mesh(me.id, topology.links, topology.network.busy_timeout, leaving)
+    node = Relay(topology, setup.out, mesh) if me.is_relay else Node(setup, mesh, timed)
+    run_on_grpc(node, topology, setup.out, mesh, watch, on_failure)
     return node

@@ -42,7 +42,7 @@ class PrivateEvaluator(Evaluator):
         self._private_gate = gate
 
     def interim(self, state: State[Any], loss: float | None) -> Evaluation:
-        tests = self._learner.samples.test(INTERIM_TEST_SAMPLES)
+        tests = self._learner.samples.test(INTERIM_TEST_SAMPLES[1])
         return Evaluation({}, local(self._learner.evaluate(state.iterate.x, tests)), [])
 
     def final(self, state: State[Any], x: Tensor) -> Evaluation:

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from dasgd_node.node.upgrade import upgraded
 
-FORMAT = 3
+FORMAT = 4
 
 
 @dataclass(frozen=True)

@@ -34,6 +34,7 @@ from dasgd_node.topology.schema import Topology
 
 # No method's state has more vectors that another peer may copy.
 MOST_VECTORS = 6
+_RESIZED = "a layer has been added, removed, frozen or given another size"
 
 Kinds = dict[str, dict[str, Tensor]]
 
@@ -62,7 +63,7 @@ class Replica:
         if spec.batch_size:
             learner.samples.resize(spec.batch_size)
         settings, full_batch = topology.algorithm, spec.batch_size is None
-        shards = cut(learner.flat, len(topology.peers))
+        shards = cut(learner.flat, len(spec.founders))
         plan = spec.allocation and spec.allocation.training
         self.private_gradients = RowScores(learner) if plan else None
         self.method = method = choose_method(
@@ -157,7 +158,7 @@ class Replica:
             if (vector.shape, vector.dtype) != (like.shape, like.dtype):
                 raise ValueError(
                     f"is of another model, with {vector.numel():,} trained values of "
-                    f"{vector.dtype} where this one has {len(like):,} of {like.dtype}"
+                    f"{vector.dtype} where this one has {len(like):,} of {like.dtype}: {_RESIZED}"
                 )
             if not vector.isfinite().all():
                 raise ValueError("holds values that are not finite")
@@ -233,4 +234,11 @@ def _require_like(found: Mapping[str, Tensor], expected: Mapping[str, Tensor]) -
             if t is not None
         ]
         if len(layouts) < 2 or layouts[0] != layouts[1]:
-            raise ValueError(f"is of another model: '{name}' does not match")
+            then, now = (
+                "absent" if t is None else f"{list(t.shape)} of {t.dtype}"
+                for t in (found.get(name), expected.get(name))
+            )
+            raise ValueError(
+                f"is of another model, whose '{name}' is {then} where this one's is {now}: "
+                f"{_RESIZED}"
+            )

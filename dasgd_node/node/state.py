@@ -41,6 +41,12 @@ class Ledger:
     first_scores: Scores | None = None
     verdict: Verdict | None = None
     findings: Findings | None = None
+    # The sites on the list of peers when the members last met, unless they are the spec's.
+    listed: tuple[str, ...] = ()
+
+    @property
+    def sites(self) -> tuple[str, ...]:
+        return self.listed or tuple(self.spec.samples)
 
     def took_part(self, iteration: int) -> dict[str, int]:
         """For each peer, the iterations in which its data counted."""

@@ -75,7 +75,8 @@ def summarise(
             peer: {"iterations": took_part[peer], "samples": samples}
             for peer, samples in ledger.spec.samples.items()
         },
-        "missing": [peer for peer in ledger.spec.samples if peer not in ledger.members],
+        "missing": [peer for peer in ledger.sites if peer not in ledger.members],
+        "removed": [peer for peer in ledger.spec.samples if peer not in ledger.sites],
     }
     if error:
         return summary | {"error": str(error)}

@@ -28,7 +28,8 @@ from dasgd_node.node.replica import Replica
 from dasgd_node.node.state import Ledger, from_json
 from dasgd_node.node.status import summarise
 from dasgd_node.scores.findings import ScoresFile, Site
-from dasgd_node.transport.handshake import differences
+from dasgd_node.topology.agreement import differences
+from dasgd_node.topology.weights import Weights
 from dasgd_node.transport.mesh import Mesh
 
 # The prefix in summary.json of the scores of a model that the site trained by itself.
@@ -55,15 +56,14 @@ class Store:
         self._opened = self._saved_at = time.monotonic()
         self._own = Own(peer=mesh.me, settings=settings)
         self._record: Record | None = None
+        self._described: Weights | None = None
         # Of the checkpoint that was found.
         self.ledger: Ledger | None = None
         try:
             if found := self._folder.find_checkpoint():
                 self._read(found)
             self._folder.open_metrics(keep=self._own.metrics_bytes)
-            if not self.has_model:
-                setup = {"id": mesh.me, "weights": mesh.declared.rows, "settings": settings}
-                replace_json(path / SETUP, setup)
+            self.describe()
         except DasgdError:
             self.close()
             raise
@@ -79,6 +79,15 @@ class Store:
     @property
     def has_trained_alone(self) -> bool:
         return f"{ALONE}samples" in (self._summary() or {})
+
+    def describe(self) -> None:
+        """Keep the graph and the settings for the report. The graph follows the list of peers."""
+        if (
+            weights := self._mesh.declared.among_sites
+        ) is not self._described and not self.has_model:
+            setup = {"id": self._mesh.me, "weights": weights.rows, "settings": self._own.settings}
+            replace_json(self._folder.path / SETUP, setup)
+            self._described = weights
 
     def resume(self, replica: Replica) -> None:
         """Load the checkpoint that was found."""

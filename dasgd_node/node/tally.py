@@ -1,6 +1,5 @@
 """A private run's spending on disk: in the node's folder, and in the device's tally of all runs."""
 
-import os
 from collections.abc import Sequence
 from pathlib import Path
 from secrets import token_hex
@@ -9,7 +8,7 @@ from typing import Any
 from pydantic import BaseModel, Field, ValidationError
 
 from dasgd_node.errors import StorageError
-from dasgd_node.node.folder import BUDGET, replace_file, storing
+from dasgd_node.node.folder import BUDGET, replace_file, state_folder, storing
 from dasgd_node.privacy.budget import Budget, Spending
 from dasgd_node.topology.settings import Privacy
 
@@ -31,7 +30,7 @@ class Entry(BaseModel):
 
 
 def tally_folder() -> Path:
-    return Path(os.environ.get("XDG_STATE_HOME") or "~/.local/state", "dasgd", "tally").expanduser()
+    return state_folder() / "tally"
 
 
 def other_runs(data: Sequence[str], own: Entry | None = None) -> list[Spending]:

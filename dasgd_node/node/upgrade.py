@@ -12,7 +12,7 @@ Tensors = dict[str, Tensor]
 
 def upgraded(header: Header, tensors: Tensors) -> Header:
     """The header in the current format. `tensors` gains what it names."""
-    for step in (_from_1, _from_2)[header["format"] - 1 :]:
+    for step in (_from_1, _from_2, _from_3)[header["format"] - 1 :]:
         header = step(header, tensors)
     return header
 
@@ -58,6 +58,18 @@ def _from_2(header: Header, tensors: Tensors) -> Header:
         "troubled": old["troubled"],
         "confirmed": finished,
     }
+
+
+def _from_3(header: Header, tensors: Tensors) -> Header:
+    """Format 4 took the peers out of a run's settings, and so records where each one began."""
+    spec = header["ledger"]["spec"]
+    sites = list(spec["samples"])
+    spec["seats"] = {site: [index, len(sites)] for index, site in enumerate(sites)}
+    if "copies" in spec["preprocessing"]:
+        spec["preprocessing"]["sites"] = sites
+    for key in ("the topology's list of peers", "the topology's weight matrix"):
+        header.get("own", {}).get("settings", {}).pop(key, None)
+    return header
 
 
 def _memory(name: str, full_batch: bool, age: int, tensors: Tensors) -> Header | None:

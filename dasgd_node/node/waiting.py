@@ -6,7 +6,6 @@ from collections.abc import Collection, Mapping
 
 from dasgd_node.errors import InputError, NetworkError
 from dasgd_node.topology.schema import Topology
-from dasgd_node.transport.group import Group
 from dasgd_node.transport.mesh import Mesh
 
 log = logging.getLogger("dasgd")
@@ -27,35 +26,37 @@ class Waiting:
         self._next_notice = self._began + FIRST_NOTICE_SECONDS
         self._mismatched_since: float | None = None
 
-    def for_peers(self, group: Group, begun: bool, mismatches: Mapping[str, str]) -> None:
+    def for_peers(
+        self, view: int, present: Collection[str], begun: bool, mismatches: Mapping[str, str]
+    ) -> None:
         """Return when the view changes or the node must leave. Raise at the deadline."""
         network = self._topology.network
         limit = network.rejoin_timeout if begun else network.start_timeout
-        while not self._mesh.idle(_POLL_SECONDS, group.view):
+        while not self._mesh.idle(_POLL_SECONDS, view):
             now = time.monotonic()
             found = list(mismatches.values())
             self._mismatched_since = (self._mismatched_since or now) if found else None
             if self._mismatched_since and now > self._mismatched_since + MISMATCH_SECONDS:
                 raise InputError(f"refused at the handshake: {found[0]}")
             if now > self._began + limit:
-                raise NetworkError(self._gave_up(group, begun, limit))
+                raise NetworkError(self._gave_up(present, begun, limit))
             if now > self._next_notice:
-                log.info("waiting for %s", self.absent(group.members), extra={"peer": group.me})
+                log.info("waiting for %s", self.absent(present), extra={"peer": self._mesh.me})
                 self._next_notice = now + NOTICE_SECONDS
 
     def absent(self, members: Collection[str]) -> str:
         """The missing peers, with the cause for those that are neighbours."""
-        links = self._mesh.links()
+        links, here = self._mesh.links(), self._mesh.reach()[1].relays.union(members)
         missing = sorted(
-            (peer for peer in self._topology.ids if peer not in members),
+            (peer for peer in self._mesh.declared.rows if peer not in here),
             key=lambda p: p not in links,
         )
         named = [f"{peer} ({links[peer]})" if peer in links else peer for peer in missing[:12]]
         return ", ".join(named) + (f" and {len(missing) - 12} more" if missing[12:] else "")
 
-    def _gave_up(self, group: Group, begun: bool, limit: float) -> str:
+    def _gave_up(self, present: Collection[str], begun: bool, limit: float) -> str:
         return (
-            f"gave up after {limit:g} s of waiting for {self.absent(group.members)}. "
+            f"gave up after {limit:g} s of waiting for {self.absent(present)}. "
             + ("What it has is saved, and the same command resumes. " if begun else "")
             + "If the others have finished, run their command again to hand over the model"
         )

@@ -3,6 +3,7 @@
 import json
 import logging
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -33,6 +34,8 @@ from dasgd_node.data.spec import (
     agreed_spec,
     by_number,
     largest_label,
+    require_fit,
+    shared_seat,
     summarise,
     with_known_labels,
 )
@@ -57,7 +60,7 @@ from dasgd_node.objective.steps import Step, StepFunction, has_one_logit, own_lo
 from dasgd_node.privacy.gate import Fact, Gate
 from dasgd_node.privacy.private_gate import PrivateGate
 from dasgd_node.topology.model import GIVEN
-from dasgd_node.topology.schema import Topology
+from dasgd_node.topology.schema import Seat, Topology
 
 log = logging.getLogger("dasgd")
 
@@ -123,13 +126,7 @@ class Task:
 
     def negotiate(self, gate: Gate) -> DataSpec:
         """Agree with all peers on what the data means."""
-        private = as_private(gate)
-        if private and self._data.limit and (self._given.source or not self._data.is_public):
-            raise InputError(
-                "data.limit cannot be private, as whether a row is used would depend on other "
-                "people's rows; drop the key, and shorten the data itself if need be"
-            )
-        own = self._source.shared_settings() | {"classes": str(self._data.classes)}
+        private, own = as_private(gate), self.data_settings(gate.private)
         for peer, theirs in gate.share(Fact.SETTINGS, own, dict[str, str]).items():
             if key := next((key for key in own | theirs if own.get(key) != theirs.get(key)), None):
                 raise InputError(
@@ -156,6 +153,28 @@ class Task:
                 spec.batch_size or 0, max(gate.share(Fact.SIZES, wanted, PositiveInt).values())
             )
         return spec
+
+    def data_settings(self, private: bool) -> dict[str, str]:
+        """The keys of `data` that all sites must have alike."""
+        if private and self._data.limit and (self._given.source or not self._data.is_public):
+            raise InputError(
+                "data.limit cannot be private, as whether a row is used would depend on other "
+                "people's rows; drop the key, and shorten the data itself if need be"
+            )
+        return self._source.shared_settings() | {"classes": str(self._data.classes)}
+
+    def arrival(self, spec: DataSpec, seats: Mapping[str, Seat]) -> DataSummary:
+        """What this site tells a run that has begun without it. `seats` are the other sites'."""
+        if not self._given.source and (self._data.factory or self._data.is_public):
+            seat = self._topology.seat(self._peer_id)
+            if overlap := shared_seat(seat, seats, bool(self._data.factory)):
+                if spec.private:
+                    raise InputError(f"{overlap}; a person who counts twice loses privacy")
+                log.warning("%s", overlap, extra={"peer": self._peer_id})
+        self._source.admit(spec.preprocessing)
+        summary = self._summary(self._open(spec.preprocessing), spec.private)
+        require_fit(spec, summary)
+        return summary
 
     def learner(self, spec: DataSpec) -> Learner:
         """Built once, since that changes the model. Only the batch and plan may differ later."""
@@ -211,7 +230,8 @@ class Task:
         # Which of the built-in losses the targets suggest also sizes a model that has its own.
         name = "given" if self._given.loss else None if training.loss == "model" else training.loss
         distance = partial(is_distance, self._loss) if callable(self._loss) else lambda _: False
-        return summarise(data, name, sizes_model, private, distance, training.ignore_index)
+        summary = summarise(data, name, sizes_model, private, distance, training.ignore_index)
+        return summary.model_copy(update={"seat": self._topology.seat(self._peer_id)})
 
     def _agree_on_loss(self, spec: DataSpec, data: LocalData, gate: Gate) -> None:
         """Replace the loss that the targets suggest, where the models call for another."""
@@ -343,7 +363,7 @@ class Task:
             model = self._blueprint.build(
                 training.seed, spec.shape, spec.outputs, spec.preprocessing
             )
-        seed = derive(training.seed, topology.ids.index(self._peer_id))
+        seed = derive(training.seed, topology.seat(self._peer_id)[0])
         noisy = spec.batch_size is not None
         tunes = topology.algorithm.spec.self_tuning
         data = self._open(spec.preprocessing)

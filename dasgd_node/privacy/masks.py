@@ -11,13 +11,13 @@ from cryptography.hazmat.primitives import hashes
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey, X25519PublicKey
 from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 from cryptography.hazmat.primitives.kdf.hkdf import HKDF
-from pydantic import BaseModel, ConfigDict
 from torch import Tensor
 
 from dasgd_node.collectives.sum import Mask
 from dasgd_node.collectives.trees import all_gather
 from dasgd_node.errors import InputError
 from dasgd_node.transport.group import Group
+from dasgd_node.transport.seals import Offer
 from dasgd_node.transport.tls import Identity
 
 # A member masks with at least this many on each side of it in the members' list.
@@ -29,16 +29,6 @@ def secret_normal(count: int) -> Tensor:
     words = _keystream(os.urandom(32), 8 * count).view("<u8") >> np.uint64(12)
     uniform = torch.from_numpy(words.view(np.int64)).double().add_(0.5).mul_(2.0**-52)
     return torch.special.ndtri(uniform, out=uniform)
-
-
-class Offer(BaseModel):
-    """A member's public key for one view, signed with its certificate's key."""
-
-    model_config = ConfigDict(ser_json_bytes="hex", val_json_bytes="hex")
-
-    key: bytes
-    certificate: bytes = b""
-    signature: bytes = b""
 
 
 class Masks:

@@ -7,6 +7,7 @@ from dasgd_node.report.runs import Run
 NAMES = {
     "lost": "lost",
     "joined": "joined",
+    "removed": "removed",
     "link_down": "link down",
     "resumed": "resumed",
     "backed_off": "backed off",

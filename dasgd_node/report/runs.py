@@ -128,7 +128,6 @@ def load_run(*folders: Path) -> Run:
         folder = node.folder
         for name, fact in {
             "settings": node.start.settings,
-            "graphs": node.start.weights,
             "run ids": node.run,
         }.items():
             if fact and stated.setdefault(name, (folder, fact))[1] != fact:
@@ -145,7 +144,9 @@ def load_run(*folders: Path) -> Run:
         raise InputError(f"no run in {where}: no folder there holds a {METRICS}")
     facts = {name: fact for name, (_, fact) in stated.items()}
     ordered = [nodes[peer] for peer in sorted(nodes, key=_counting_order)]
-    return Run(ordered, facts.get("graphs", {}), facts.get("settings", {}))
+    # The list of peers may have changed, and the node that got furthest saw the last one.
+    graphs = (node.start.weights for node in sorted(ordered, key=lambda node: -node.iterations))
+    return Run(ordered, next(filter(None, graphs), {}), facts.get("settings", {}))
 
 
 def _counting_order(peer: str) -> str:

@@ -24,12 +24,18 @@ def overview(topology: Topology) -> dict[str, str]:
     degrees = [len(row) for row in weights.rows.values()]
     return {
         "graph": f"{len(degrees)} peers, {sum(degrees) // 2} edges, diameter {weights.diameter}",
+        **({"relays": _relays(topology)} if topology.links.relays else {}),
         "spectral gap": f"{1 - weights.rho:.4g} (rho = {weights.rho:.4g})",
         "mixing": f"{topology.algorithm.name}: {_mixing(topology)}",
         "traffic": _traffic(topology, degrees),
         "quorum": f"{topology.quorum} connected peers go on if others fail",
         "privacy": _privacy(topology),
     }
+
+
+def _relays(topology: Topology) -> str:
+    names = ", ".join(peer for peer in topology.ids if peer in topology.links.relays)
+    return f"{names}, with no data; the rest of this counts only the peers that hold some"
 
 
 def _privacy(topology: Topology) -> str:

@@ -2,7 +2,7 @@
 
 import ipaddress
 import re
-from typing import Annotated
+from typing import Annotated, Any, Literal
 from urllib.parse import urlsplit
 
 from pydantic import Field, field_validator
@@ -47,7 +47,13 @@ class Peer(Section):
     bind: str | None = Field(None, description="host:port to listen on, if not the address.")
     listen: bool = Field(True, description="False for a device that can only dial out.")
     device: Annotated[str, AnyCase] = Field("auto", description="auto, cpu, mps, cuda or cuda:N.")
-    data: DataOptions | None = Field(None, description="Overrides keys of `data` for this peer.")
+    data: DataOptions | Literal["none"] | None = Field(
+        None, description="Overrides keys of `data` for this peer. `none` makes it a relay."
+    )
+
+    @property
+    def is_relay(self) -> bool:
+        return self.data == "none"
 
     @classmethod
     def shorthand(cls) -> str:
@@ -56,11 +62,21 @@ class Peer(Section):
     @field_validator("id")
     @classmethod
     def _usable_as_a_name(cls, given: str) -> str:
-        if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_-]{0,39}", given):
-            raise ValueError(f"'{given}' must be 1 to 40 letters, digits, '-' or '_'")
+        if not re.fullmatch(r"[A-Za-z0-9_-]{1,40}", given):
+            raise ValueError(f"'{given}' must be 1 to 40 of the letters A to Z, digits, '-' or '_'")
+        if not given[0].isalnum():
+            raise ValueError(f"'{given}' must begin with a letter or a digit")
         if given.lower() in RESERVED_IDS:
             raise ValueError(f"'{given}' names a certificate of its own; choose another id")
         return given
+
+    @field_validator("data", mode="wrap")
+    @classmethod
+    def _options_or_none(cls, given: Any, check: Any) -> Any:
+        """A union's errors would name both forms."""
+        if isinstance(given, str) and given.strip().lower() == "none":
+            return check("none")
+        return DataOptions.model_validate(given)
 
     @field_validator("address", "bind")
     @classmethod

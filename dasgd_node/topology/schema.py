@@ -1,9 +1,7 @@
 """The topology as a whole."""
 
-from collections import Counter
-from functools import cached_property
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Any, Literal
 
 from pydantic import (
     Field,
@@ -17,38 +15,19 @@ from typing_extensions import Self
 
 from dasgd_node.errors import InputError
 from dasgd_node.topology.data import ROW_KINDS, Data
-from dasgd_node.topology.fields import AnyCase, Count, Section, suggestion
-from dasgd_node.topology.graphs import GraphName, named_graph
+from dasgd_node.topology.layout import Layout
 from dasgd_node.topology.model import Model
 from dasgd_node.topology.peers import Peer
 from dasgd_node.topology.settings import Algorithm, Network, Privacy, Training
 from dasgd_node.topology.tasks import require_private, require_trainable
-from dasgd_node.topology.weights import Weights
 
-MAX_PEERS = 1024
-
-
-class Graph(Section):
-    """A named graph over the peers in their listed order, with Metropolis weights."""
-
-    name: Annotated[GraphName, AnyCase]
-    degree: Count = Field(4, le=64, description="Neighbours a peer, for random-regular.")
-    seed: int = Field(0, description="Picks the random-regular graph.")
+# A site's number among the sites, and how many there are. Data that they split goes by it.
+Seat = tuple[int, int]
 
 
-class Edge(Section):
-    """A link between two peers."""
-
-    between: tuple[str, str]
-    weight: float | None = Field(None, gt=0, le=1, description="w_ij, which is also w_ji.")
-
-
-class Topology(Section):
+class Topology(Layout):
     """Everything that the peers of one run must agree on, and where each of them is."""
 
-    peers: list[Peer] = Field(min_length=1, max_length=MAX_PEERS)
-    graph: Graph | None = None
-    edges: list[Edge] | None = None
     model: Model
     data: Data
     privacy: Privacy | Literal["trusted"] | None = Field(
@@ -58,19 +37,16 @@ class Topology(Section):
     training: Training = Field(default_factory=lambda: Training.model_validate({}))
     network: Network = Field(default_factory=lambda: Network.model_validate({}))
     _folder: Path = PrivateAttr(default_factory=Path.cwd)
+    _seats: dict[str, Seat] = PrivateAttr(default_factory=dict)
 
     @property
     def folder(self) -> Path:
         """Where paths and factory modules resolve from."""
         return self._folder
 
-    @cached_property
-    def ids(self) -> list[str]:
-        return [peer.id for peer in self.peers]
-
     @property
     def quorum(self) -> int:
-        return self.network.quorum or len(self.peers) // 2 + 1
+        return self.network.quorum or len(self.sites) // 2 + 1
 
     @property
     def budget(self) -> Privacy | None:
@@ -86,35 +62,31 @@ class Topology(Section):
             self.training.epochs or self.training.iterations
         )
 
-    @cached_property
-    def weights(self) -> Weights:
-        ids = self.ids
-        if graph := self.graph:
-            pairs = named_graph(graph.name, len(ids), graph.degree, graph.seed)
-            return Weights.metropolis(ids, [(ids[i], ids[j]) for i, j in pairs])
-        edges = self._listed_edges()
-        given = {pair: weight for pair, weight in edges.items() if weight is not None}
-        if not given:
-            return Weights.metropolis(ids, edges)
-        if bare := [pair for pair in edges if pair not in given]:
-            raise ValueError(f"[{', '.join(bare[0])}] has no weight; weigh every edge or none")
-        return Weights.of(ids, given)
+    def seat(self, site: str) -> Seat:
+        return self._seats.get(site) or (self.sites.index(site), len(self.sites))
 
-    def peer(self, peer_id: str) -> Peer:
-        if peer_id not in self.ids:
-            raise InputError(f"no peer has the id '{peer_id}'; {suggestion(peer_id, self.ids)}")
-        return self.peers[self.ids.index(peer_id)]
+    def seated(self, site: str, seat: Seat) -> Self:
+        """A copy in which `site` keeps the seat that it had when it joined its run."""
+        copy = self.model_copy()
+        copy._seats = {site: seat}
+        return copy
 
     def data_of(self, peer: Peer) -> Data:
+        if isinstance(peer.data, str):
+            raise InputError(f"{peer.id} has `data: none`, so it reads no data and trains nothing")
         return self.data.overridden(peer.data)
+
+    @property
+    def site_data(self) -> list[Data]:
+        return [self.data_of(peer) for peer in self.peers if not peer.is_relay]
 
     def require_privacy_choice(self, given_data: bool = False) -> None:
         """Refuse to link devices that hold users' own data until the topology says who sees it.
 
         `given_data` says that Python has handed over data in place of the topology's.
         """
-        public = not given_data and all(self.data_of(peer).is_public for peer in self.peers)
-        if self.privacy is None and len(self.peers) > 1 and not public:
+        public = not given_data and all(data.is_public for data in self.site_data)
+        if self.privacy is None and len(self.sites) > 1 and not public:
             raise InputError(
                 "the topology must state `privacy`, because a member can work out other members' "
                 "rows from the gradients that it receives. Add `privacy: {epsilon: 3}` to hide "
@@ -124,22 +96,6 @@ class Topology(Section):
 
     def resolve(self, path: str) -> Path:
         return self.folder / Path(path).expanduser()
-
-    def _listed_edges(self) -> dict[tuple[str, str], float | None]:
-        edges: dict[tuple[str, str], float | None] = {}
-        for edge in self.edges or []:
-            a, b = sorted(edge.between)
-            for end in (a, b):
-                if end not in self.ids:
-                    raise ValueError(f"'{end}' is not a peer; {suggestion(end, self.ids)}")
-            if a == b:
-                raise ValueError(f"drop [{a}, {a}]: a peer's own weight is what its edges leave")
-            if edges.setdefault((a, b), edge.weight) != edge.weight:
-                raise ValueError(
-                    f"[{a}, {b}] has two weights, {edges[a, b]} and {edge.weight}, "
-                    "but W must be symmetric; list the edge once"
-                )
-        return edges
 
     @field_validator("privacy", mode="wrap")
     @classmethod
@@ -192,23 +148,20 @@ class Topology(Section):
     def _check_peers(self, info: ValidationInfo) -> Self:
         if info.context:
             self._folder = info.context["folder"]
-        for key in ("id", "address"):
-            used = Counter(value.lower() for peer in self.peers if (value := getattr(peer, key)))
-            if twice := [value for value, times in used.items() if times > 1]:
-                raise ValueError(f"peers: two have the {key} '{twice[0]}'; give each its own")
-        for peer in self.peers:
+        for peer in map(self.peer, self.sites):
             try:
                 self.data_of(peer)
             except ValidationError as error:
                 reason = error.errors()[0]["msg"].removeprefix("Value error, ")
                 raise ValueError(f"peers: the data of {peer.id}: {reason}") from None
-        if self.quorum > len(self.peers):
-            raise ValueError(f"network.quorum: must be at most the {len(self.peers)} peers")
+        if self.quorum > len(self.sites):
+            count = len(self.sites)
+            raise ValueError(f"network.quorum: must be at most the {count} peers that hold data")
         return self
 
     @model_validator(mode="after")
     def _check_task(self) -> Self:
-        for data in map(self.data_of, self.peers):
+        for data in self.site_data:
             require_trainable(data, self.model, self.training)
             if self.budget:
                 require_private(data, self.training)
@@ -216,7 +169,7 @@ class Topology(Section):
 
     @model_validator(mode="after")
     def _check_text(self) -> Self:
-        for data in map(self.data_of, self.peers):
+        for data in self.site_data:
             if not self.model.from_hub and (data.name == "text" or data.text or data.max_length):
                 raise ValueError(
                     "model: text needs a Hugging Face model, which brings its tokenizer, such as "
@@ -232,21 +185,4 @@ class Topology(Section):
                     f"data: {self.model.name} reads only the column under `text`; "
                     "drop `categorical`, `columns` and `ignore`"
                 )
-        return self
-
-    @model_validator(mode="after")
-    def _check_graph(self) -> Self:
-        if (self.graph is None) == (self.edges is None):
-            raise ValueError("give either `graph` (such as `graph: ring`) or `edges`")
-        try:
-            self.weights.check()
-            hidden = {peer.id for peer in self.peers if not peer.listen}
-            for peer in sorted(hidden):
-                if both := hidden.intersection(self.weights.rows[peer]):
-                    raise ValueError(
-                        f"{peer} and {min(both)} are neighbours but both have `listen: false`, "
-                        "so neither can dial the other; join each to a peer that listens"
-                    )
-        except ValueError as error:
-            raise ValueError(f"{'graph' if self.graph else 'edges'}: {error}") from None
         return self

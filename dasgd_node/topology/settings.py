@@ -154,6 +154,9 @@ class Network(Section):
     """Deadlines, recovery and traffic. Times are in seconds."""
 
     start_timeout: Positive = Field(600, description="How long to await all peers at the start.")
+    start_with: Annotated[Literal["all", "quorum"], AnyCase] = Field(
+        "all", description="`quorum` lets a new run start with one, once start_timeout has passed."
+    )
     peer_timeout: Positive = Field(10, description="Silence after which a neighbour is lost.")
     busy_timeout: Positive = Field(1800, description="A node busy this long counts as hung.")
     rejoin_timeout: Positive = Field(600, description="How long a part without a quorum waits.")

@@ -1,5 +1,6 @@
 """The mixing matrix W, held to the paper's Assumption 2."""
 
+import math
 import zlib
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -23,9 +24,13 @@ class Tree:
 
 @dataclass(frozen=True)
 class Weights:
-    """w_ij for each peer i and neighbour j, in the peers' order. w_ii is what remains."""
+    """w_ij for each peer i and neighbour j, in the peers' order. w_ii is what remains.
+
+    `relays` hold no data, and only pass on what the others, the sites, send one another.
+    """
 
     rows: Mapping[str, Mapping[str, float]]
+    relays: frozenset[str] = frozenset()
 
     @classmethod
     def of(cls, peers: Sequence[str], edges: Mapping[tuple[str, str], float]) -> "Weights":
@@ -35,9 +40,42 @@ class Weights:
         return cls(rows)
 
     @classmethod
-    def metropolis(cls, peers: Sequence[str], edges: Collection[tuple[str, str]]) -> "Weights":
+    def metropolis(
+        cls, peers: Sequence[str], edges: Collection[tuple[str, str]], relays: Iterable[str] = ()
+    ) -> "Weights":
         degree = Counter(end for edge in edges for end in edge)
-        return cls.of(peers, {(a, b): 1 / (1 + max(degree[a], degree[b])) for a, b in edges})
+        weights = {(a, b): 1 / (1 + max(degree[a], degree[b])) for a, b in edges}
+        return cls(cls.of(peers, weights).rows, frozenset(relays))
+
+    @cached_property
+    def among_sites(self) -> "Weights":
+        """W without the relays. Sites that have only relays between them are neighbours."""
+        if not self.relays:
+            return self
+        sites = [peer for peer in self.rows if peer not in self.relays]
+        pairs = [(a, b) for a in sites for b in self._relayed(a) if a < b and b not in self.relays]
+        return Weights.metropolis(sites, pairs)
+
+    def next_hop(self, peer: str, source: str, target: str) -> str | None:
+        """Where `peer` sends a parcel between two neighbours of `among_sites`."""
+        hops = self._relayed(target)
+        ways = [way for way in self.rows[peer] if way == target or way in self.relays]
+        nearer = sorted(way for way in ways if hops.get(way, math.inf) < hops.get(peer, 0))
+        # Breaking ties differently for each pair spreads the parcels over the relays.
+        return nearer[zlib.crc32(f"{source} {target}".encode()) % len(nearer)] if nearer else None
+
+    def _relayed(self, site: str) -> dict[str, int]:
+        """Hops from `site`, on paths that pass no other site."""
+        if site not in self._relayed_hops:
+            onward = {
+                p: row if p == site or p in self.relays else () for p, row in self.rows.items()
+            }
+            self._relayed_hops[site] = distances(onward, site) if site in self.rows else {}
+        return self._relayed_hops[site]
+
+    @cached_property
+    def _relayed_hops(self) -> dict[str, dict[str, int]]:
+        return {}
 
     def within(self, links: Mapping[str, Iterable[str]]) -> "Weights":
         """W on the links that are up. A lost edge's weight returns to the diagonal."""
@@ -47,7 +85,7 @@ class Weights:
             if peer in links
         }
         # What is cached about the whole graph is costly, and simulated peers share it.
-        return self if rows == self.rows else Weights(rows)
+        return self if rows == self.rows else Weights(rows, self.relays.intersection(rows))
 
     def matrix(self) -> np.ndarray:
         place = {peer: i for i, peer in enumerate(self.rows)}

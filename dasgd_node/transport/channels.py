@@ -107,6 +107,8 @@ def diagnose(error: grpc.RpcError) -> Trouble:
     details = error.details() or error.code().name
     if error.code() == grpc.StatusCode.PERMISSION_DENIED:
         return Trouble(f"{details:.300}", "give both devices the same topology file")
+    if error.code() == grpc.StatusCode.FAILED_PRECONDITION:
+        return Trouble(f"{details:.400}", "see that device's log")
     for signs, trouble in _SIGNS.items():
         if any(sign in details.lower() for sign in signs):
             return trouble

@@ -1,21 +1,29 @@
 """A node's presence on the network: its server, its diallers and their patrol."""
 
+import logging
+import secrets
 import threading
+import time
 from collections.abc import Callable
 
 import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 
 from dasgd_node.errors import InputError
+from dasgd_node.topology.layout import MAX_PEERS
 from dasgd_node.topology.peers import Peer, is_loopback, split_address
 from dasgd_node.topology.schema import Topology
 from dasgd_node.transport import node_pb2 as pb
+from dasgd_node.transport.calls import Calls
 from dasgd_node.transport.channels import SERVICE, explain, open_channel, open_server
 from dasgd_node.transport.handshake import Handshake
+from dasgd_node.transport.membership import Membership
 from dasgd_node.transport.mesh import Mesh
 from dasgd_node.transport.service import Service
 from dasgd_node.transport.streams import StreamLink, patrol, pump, read_hello
 from dasgd_node.transport.tls import Identity
+
+log = logging.getLogger("dasgd")
 
 # Status, stop and health calls that may run beside the neighbours' streams.
 SPARE_CALLS = 16
@@ -35,89 +43,121 @@ def listening_address(peer: Peer) -> str | None:
 
 
 class Endpoint:
-    """Listens from the start, so that a taken port fails early. `open` lets neighbours in."""
+    """Listens from the start, so that a taken port fails early. `open` lets neighbours in.
+
+    The port and the diallers follow the membership's list as it changes.
+    """
 
     def __init__(
         self,
         topology: Topology,
         mesh: Mesh,
-        status: Callable[[], pb.StatusReply],
+        membership: Membership,
+        calls: Calls,
         stop: Callable[[], None],
     ) -> None:
-        self._topology, self._mesh = topology, mesh
-        self._timeout = topology.network.peer_timeout
-        address = listening_address(topology.peer(mesh.me))
-        self.identity = Identity.load(topology.resolve(topology.network.certs), mesh.me)
-        self._service = Service(mesh, status, stop, self._timeout)
-        self._diallers: list[Dialler] = []
-        self._closed = threading.Event()
-        self._server = None
-        if address:
-            calls = 2 * len(mesh.declared.rows[mesh.me]) + SPARE_CALLS
-            self._server = open_server(self.identity, address, calls)
-            self._server.add_generic_rpc_handlers([self._service.handler()])
-            checks = health.HealthServicer()
-            checks.set(SERVICE, health_pb2.HealthCheckResponse.SERVING)
-            health_pb2_grpc.add_HealthServicer_to_server(checks, self._server)
-            self._server.start()
+        assert membership.identity is not None
+        self._mesh, self._membership, self._identity = mesh, membership, membership.identity
+        self._own, self._timeout = topology.peer(mesh.me), topology.network.peer_timeout
+        self._service = Service(mesh, calls, self._identity, stop, self._timeout)
+        self._diallers: dict[str, Dialler] = {}
+        self._closed, self._changing = threading.Event(), threading.Lock()
+        self._address: str | None = None
+        self._server: grpc.Server | None = None
+        mesh.follow(membership)
+        self._listen()
 
     def open(self, handshake: Handshake) -> None:
-        topology, mesh = self._topology, self._mesh
         self._service.handshake = handshake
-        me = topology.peer(mesh.me)
-        for peer in map(topology.peer, mesh.declared.rows[me.id]):
-            if peer.listen and peer.address:
-                leads = not me.listen or topology.ids.index(me.id) > topology.ids.index(peer.id)
-                self._diallers.append(
-                    Dialler(
-                        mesh, handshake, self.identity, peer.id, peer.address, leads, self._timeout
-                    )
-                )
-                self._diallers[-1].start()
-        arguments = mesh, self._timeout, self._closed
+        self._mesh.on_list = self._follow
+        self._follow()
+        arguments = self._mesh, self._timeout, self._closed
         threading.Thread(target=patrol, args=arguments, name="dasgd-patrol", daemon=True).start()
 
     def close(self) -> None:
-        self._closed.set()
+        with self._changing:
+            self._closed.set()
         self._service.handshake = None
-        for dialler in self._diallers:
+        for dialler in self._diallers.values():
             dialler.close()
         for connection in self._mesh.connections():
             self._mesh.detach(connection, "left")
         if self._server:
             self._server.stop(grace=None).wait(self._timeout)
-        for dialler in self._diallers:
+        for dialler in self._diallers.values():
             dialler.join(self._timeout)
+
+    def _listen(self) -> None:
+        """`bind` is this device's own affair, and the rest is the list's."""
+        layout, own = self._membership.layout, self._own
+        if own.id in layout.ids:
+            own = layout.peer(own.id).model_copy(update={"bind": own.bind})
+        if (address := listening_address(own)) == self._address:
+            return
+        if self._server:
+            # The grace lets the answer to `dasgd apply` leave. The port is free at once.
+            self._server.stop(grace=1)
+        self._address = self._server = None
+        if address:
+            # Any peer may become a neighbour. Threads are made only as calls need them.
+            server = open_server(self._identity, address, 2 * MAX_PEERS + SPARE_CALLS)
+            server.add_generic_rpc_handlers([self._service.handler()])
+            checks = health.HealthServicer()
+            checks.set(SERVICE, health_pb2.HealthCheckResponse.SERVING)
+            health_pb2_grpc.add_HealthServicer_to_server(checks, server)
+            server.start()
+            self._address, self._server = address, server
+
+    def _follow(self) -> None:
+        with self._changing:
+            mesh, handshake = self._mesh, self._service.handshake
+            if self._closed.is_set() or handshake is None:
+                return
+            # Those were with a list that no longer counts.
+            handshake.mismatches.clear()
+            layout = self._membership.layout
+            neighbours = layout.links.rows.get(mesh.me, {})
+            dialled = [p for p in map(layout.peer, neighbours) if p.listen and p.address]
+            for peer in self._diallers.keys() - {peer.id for peer in dialled}:
+                self._diallers.pop(peer).retire()
+            for other in dialled:
+                if (dialler := self._diallers.get(other.id)) is None:
+                    dialler = Dialler(mesh, handshake, other.id, self._timeout)
+                later = layout.ids.index(mesh.me) > layout.ids.index(other.id)
+                dialler.address = str(other.address)
+                dialler.leads = later or not layout.peer(mesh.me).listen
+                if other.id not in self._diallers:
+                    self._diallers[other.id] = dialler
+                    dialler.start()
+            try:
+                self._listen()
+            except InputError as error:
+                log.warning("%s; it only dials out for now", error, extra={"peer": mesh.me})
 
 
 class Dialler(threading.Thread):
-    """Dials whenever the mesh has no link to `peer`. Each try resolves the address afresh."""
+    """Dials whenever the mesh has no link to `peer`. Each try resolves `address` afresh."""
 
-    def __init__(
-        self,
-        mesh: Mesh,
-        handshake: Handshake,
-        identity: Identity,
-        peer: str,
-        address: str,
-        leads: bool,
-        timeout: float,
-    ) -> None:
+    def __init__(self, mesh: Mesh, handshake: Handshake, peer: str, timeout: float) -> None:
         super().__init__(name=f"dasgd-dial-{peer}", daemon=True)
-        self._mesh, self._handshake, self._identity = mesh, handshake, identity
-        self._peer, self._address, self._leads, self._timeout = peer, address, leads, timeout
+        self.address, self.leads = "", True
+        self._mesh, self._handshake, self._peer, self._timeout = mesh, handshake, peer, timeout
         self._closed = threading.Event()
         self._link = StreamLink()
 
-    def close(self) -> None:
+    def retire(self) -> None:
+        """Dial no more. A link that is up stays the mesh's to close."""
         self._closed.set()
+
+    def close(self) -> None:
+        self.retire()
         self._link.close()
 
     def run(self) -> None:
         pause = FIRST_RETRY_SECONDS
         while True:
             wanted = self._wanted()
-            if not self._leads and self._closed.wait(FOLLOW_SECONDS):
+            if not self.leads and self._closed.wait(FOLLOW_SECONDS):
                 return
             if wanted and self._wanted():
                 pause = (
@@ -131,24 +171,51 @@ class Dialler(threading.Thread):
 
     def _dial(self) -> bool:
         """Connect and carry frames until the link breaks. False if it never came up."""
-        mesh, peer = self._mesh, self._peer
+        mesh, peer, address, identity = self._mesh, self._peer, self.address, self._identity
         link = self._link = StreamLink()
-        link.send([self._handshake.hello()])
-        with open_channel(self._identity, peer, self._address) as channel:
+        link.send([self._handshake.hello(challenge := secrets.token_bytes(16))])
+        with open_channel(identity, peer, address) as channel:
             call = channel.stream_stream(f"/{SERVICE}/Exchange")(link.outgoing())
             link.cancel = call.cancel
             try:
-                mismatch = self._handshake.mismatch(read_hello(call, link, self._timeout))
-                if not mismatch and not self._closed.is_set():
-                    self._handshake.mismatches.pop(peer, None)
-                    pump(mesh, mesh.attach(peer, link), call)
+                answer = read_hello(call, link, self._timeout)
+                if (key := self._accepted(answer, challenge)) and not self._closed.is_set():
+                    born = time.monotonic() - answer.age
+                    pump(mesh, mesh.attach(peer, link, key, answer.instance, born), call)
                     return True
             except grpc.RpcError as error:
-                refused = error.code() == grpc.StatusCode.FAILED_PRECONDITION
-                mismatch = error.details() if refused else None
-                mesh.note_trouble(peer, f"{self._address}: {explain(error)}")
+                mesh.note_trouble(peer, f"{address}: {explain(error)}")
+                if error.code() == grpc.StatusCode.FAILED_PRECONDITION:
+                    # So earlier releases refuse this protocol.
+                    self._refused(pb.Refusal(reason=error.details()))
             finally:
                 link.close()
-        if mismatch:
-            self._handshake.note(mesh, peer, mismatch)
         return False
+
+    @property
+    def _identity(self) -> Identity:
+        assert self._handshake.membership.identity is not None
+        return self._handshake.membership.identity
+
+    def _accepted(self, answer: pb.Hello, challenge: bytes) -> str | None:
+        """The other end's key, if both ends want the link."""
+        mesh, handshake, peer = self._mesh, self._handshake, self._peer
+        mismatch = handshake.compare(mesh, answer)
+        try:
+            key = handshake.key_in(answer, peer, challenge)
+        except ValueError as error:
+            handshake.note(mesh, peer, pb.Refusal(reason=f"{self.address} answered, but {error}"))
+            return None
+        if answer.HasField("refusal"):
+            self._refused(answer.refusal)
+        elif mismatch:
+            handshake.note(mesh, peer, pb.Refusal(kind=pb.Refusal.MISMATCH, reason=mismatch))
+        else:
+            handshake.agreed(peer)
+            return key
+        return None
+
+    def _refused(self, refusal: pb.Refusal) -> None:
+        self._handshake.note(self._mesh, self._peer, refusal, by_peer=True)
+        if refusal.kind == pb.Refusal.FOR_GOOD:
+            self._mesh.expel(f"refused by {self._peer}: {refusal.reason:.600}")

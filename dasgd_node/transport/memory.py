@@ -27,7 +27,7 @@ class Switchboard:
         """Add a peer and link it to those of its neighbours that are present."""
         with self.lock:
             self._meshes[mesh.me] = mesh
-            for neighbour in mesh.declared.rows[mesh.me]:
+            for neighbour in mesh.neighbours:
                 self.connect(mesh.me, neighbour)
 
     def plug_all(self, meshes: Collection[Mesh]) -> None:
@@ -50,14 +50,14 @@ class Switchboard:
 
     def connect(self, a: str, b: str) -> None:
         """Link two peers, if both are present and not yet linked."""
+        self.schedule(lambda: self.join(a, b))
 
-        def join() -> None:
-            if a in self._meshes and b in self._meshes and not self._meshes[a].linked(b):
-                near, far = self._meshes[a], self._meshes[b]
-                out, back = _Wire(self, far), _Wire(self, near)
-                back.arrival, out.arrival = near.attach(b, out), far.attach(a, back)
-
-        self.schedule(join)
+    def join(self, a: str, b: str) -> None:
+        """What `connect` schedules."""
+        if a in self._meshes and b in self._meshes and not self._meshes[a].linked(b):
+            near, far = self._meshes[a], self._meshes[b]
+            out, back = _Wire(self, far), _Wire(self, near)
+            back.arrival, out.arrival = near.attach(b, out), far.attach(a, back)
 
     def carry(self, mesh: Mesh, connection: Connection, frame: bytes) -> None:
         """Hand one frame to its receiver."""
@@ -93,7 +93,7 @@ class _Wire:
         if self._open and not self._board.silent:
             self._board.schedule(deliver)
 
-    def close(self) -> None:
+    def close(self, flush: bool = False) -> None:
         if self._open:
             self._open = False
             self._board.schedule(lambda: self._receiver.detach(self.arrival, "closed the link"))

@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1f\x64\x61sgd_node/transport/node.proto\x12\x08\x64\x61sgd.v1\"{\n\x05\x46rame\x12\r\n\x05\x63hunk\x18\x01 \x01(\x0c\x12 \n\x06header\x18\x02 \x01(\x0b\x32\x10.dasgd.v1.Header\x12\x1e\n\x05hello\x18\x03 \x01(\x0b\x32\x0f.dasgd.v1.Hello\x12!\n\x07reports\x18\x04 \x03(\x0b\x32\x10.dasgd.v1.Report\"\xf2\x01\n\x05Hello\x12\x10\n\x08protocol\x18\x01 \x01(\r\x12\x0c\n\x04peer\x18\x02 \x01(\t\x12/\n\x08settings\x18\x03 \x03(\x0b\x32\x1d.dasgd.v1.Hello.SettingsEntry\x12+\n\x06shapes\x18\x04 \x03(\x0b\x32\x1b.dasgd.v1.Hello.ShapesEntry\x12\x0b\n\x03run\x18\x05 \x01(\t\x1a/\n\rSettingsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a-\n\x0bShapesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"F\n\x06Report\x12\x0c\n\x04peer\x18\x01 \x01(\t\x12\x10\n\x08sequence\x18\x02 \x01(\x04\x12\r\n\x05nonce\x18\x03 \x01(\x04\x12\r\n\x05links\x18\x04 \x03(\t\"X\n\x06Header\x12\x0c\n\x04view\x18\x01 \x01(\x06\x12\x10\n\x08sequence\x18\x02 \x01(\x04\x12\x0c\n\x04size\x18\x04 \x01(\x04\x12\r\n\x05votes\x18\x05 \x01(\r\x12\x0b\n\x03tag\x18\x06 \x01(\tJ\x04\x08\x03\x10\x04\"t\n\x0cProbeRequest\x12\x0f\n\x07padding\x18\x01 \x01(\x0c\x12\x13\n\x0breply_bytes\x18\x02 \x01(\r\x12\x1e\n\x05hello\x18\x03 \x01(\x0b\x32\x0f.dasgd.v1.Hello\x12\x1e\n\x05speed\x18\x04 \x01(\x0b\x32\x0f.dasgd.v1.Speed\"=\n\nProbeReply\x12\x0f\n\x07padding\x18\x01 \x01(\x0c\x12\x1e\n\x05hello\x18\x02 \x01(\x0b\x32\x0f.dasgd.v1.Hello\"?\n\x05Speed\x12\x12\n\nround_trip\x18\x01 \x01(\x01\x12\x0f\n\x07sending\x18\x02 \x01(\x01\x12\x11\n\treceiving\x18\x03 \x01(\x01\"\x0f\n\rStatusRequest\"\xe3\x03\n\x0bStatusReply\x12\x0c\n\x04peer\x18\x01 \x01(\t\x12\r\n\x05state\x18\x02 \x01(\t\x12\x11\n\titeration\x18\x03 \x01(\x04\x12\r\n\x05\x65poch\x18\x04 \x01(\x01\x12\x1b\n\x0elast_iteration\x18\x05 \x01(\x04H\x00\x88\x01\x01\x12\x15\n\x08stepsize\x18\x06 \x01(\x01H\x01\x88\x01\x01\x12\x11\n\x04loss\x18\x07 \x01(\x01H\x02\x88\x01\x01\x12\x31\n\x06scores\x18\x08 \x03(\x0b\x32!.dasgd.v1.StatusReply.ScoresEntry\x12/\n\x05links\x18\t \x03(\x0b\x32 .dasgd.v1.StatusReply.LinksEntry\x12\x0f\n\x07members\x18\n \x03(\t\x12\x12\n\nbytes_sent\x18\x0b \x01(\x04\x12\x0f\n\x07seconds\x18\x0c \x01(\x01\x12\x0c\n\x04hung\x18\r \x01(\x08\x12\x14\n\x07\x65psilon\x18\x0e \x01(\x01H\x03\x88\x01\x01\x1a-\n\x0bScoresEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x1a,\n\nLinksEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x42\x11\n\x0f_last_iterationB\x0b\n\t_stepsizeB\x07\n\x05_lossB\n\n\x08_epsilon\"\r\n\x0bStopRequest\"\x0b\n\tStopReply2\xdd\x01\n\x04Node\x12\x30\n\x08\x45xchange\x12\x0f.dasgd.v1.Frame\x1a\x0f.dasgd.v1.Frame(\x01\x30\x01\x12\x35\n\x05Probe\x12\x16.dasgd.v1.ProbeRequest\x1a\x14.dasgd.v1.ProbeReply\x12\x38\n\x06Status\x12\x17.dasgd.v1.StatusRequest\x1a\x15.dasgd.v1.StatusReply\x12\x32\n\x04Stop\x12\x15.dasgd.v1.StopRequest\x1a\x13.dasgd.v1.StopReplyb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1f\x64\x61sgd_node/transport/node.proto\x12\x08\x64\x61sgd.v1\"\xa7\x01\n\x05\x46rame\x12\r\n\x05\x63hunk\x18\x01 \x01(\x0c\x12 \n\x06header\x18\x02 \x01(\x0b\x32\x10.dasgd.v1.Header\x12\x1e\n\x05hello\x18\x03 \x01(\x0b\x32\x0f.dasgd.v1.Hello\x12!\n\x07reports\x18\x04 \x03(\x0b\x32\x10.dasgd.v1.Report\x12\x0c\n\x04list\x18\x05 \x01(\x0c\x12\x1c\n\x04\x63\x61ll\x18\x06 \x01(\x0b\x32\x0e.dasgd.v1.Call\"\xda\x03\n\x05Hello\x12\x10\n\x08protocol\x18\x01 \x01(\r\x12\x0c\n\x04peer\x18\x02 \x01(\t\x12/\n\x08settings\x18\x03 \x03(\x0b\x32\x1d.dasgd.v1.Hello.SettingsEntry\x12+\n\x06shapes\x18\x04 \x03(\x0b\x32\x1b.dasgd.v1.Hello.ShapesEntry\x12\x0b\n\x03run\x18\x05 \x01(\t\x12\x0c\n\x04list\x18\x06 \x01(\x0c\x12+\n\x06layout\x18\x07 \x03(\x0b\x32\x1b.dasgd.v1.Hello.LayoutEntry\x12\x10\n\x08instance\x18\x08 \x01(\x06\x12\x0b\n\x03\x61ge\x18\t \x01(\x01\x12\x11\n\tchallenge\x18\n \x01(\x0c\x12\x13\n\x0b\x63\x65rtificate\x18\x0b \x01(\x0c\x12\x11\n\tsignature\x18\x0c \x01(\x0c\x12\"\n\x07refusal\x18\r \x01(\x0b\x32\x11.dasgd.v1.Refusal\x1a/\n\rSettingsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a-\n\x0bShapesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a-\n\x0bLayoutEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"p\n\x07Refusal\x12$\n\x04kind\x18\x01 \x01(\x0e\x32\x16.dasgd.v1.Refusal.Kind\x12\x0e\n\x06reason\x18\x02 \x01(\t\"/\n\x04Kind\x12\x0b\n\x07\x46OR_NOW\x10\x00\x12\x0c\n\x08MISMATCH\x10\x01\x12\x0c\n\x08\x46OR_GOOD\x10\x02\"\xc2\x01\n\x04\x43\x61ll\x12!\n\x04kind\x18\x01 \x01(\x0e\x32\x13.dasgd.v1.Call.Kind\x12\x0e\n\x06source\x18\x02 \x01(\t\x12\x0e\n\x06target\x18\x03 \x01(\t\x12\n\n\x02id\x18\x04 \x01(\x06\x12\x0c\n\x04hops\x18\x05 \x01(\r\x12%\n\x06\x61nswer\x18\x06 \x01(\x0b\x32\x15.dasgd.v1.StatusReply\"6\n\x04Kind\x12\n\n\x06STATUS\x10\x00\x12\x08\n\x04STOP\x10\x01\x12\x0c\n\x08\x46INISHED\x10\x02\x12\n\n\x06\x41NSWER\x10\x03\"W\n\x06Report\x12\x0c\n\x04peer\x18\x01 \x01(\t\x12\x10\n\x08sequence\x18\x02 \x01(\x04\x12\r\n\x05nonce\x18\x03 \x01(\x04\x12\r\n\x05links\x18\x04 \x03(\t\x12\x0f\n\x07shunned\x18\x05 \x03(\t\"x\n\x06Header\x12\x0c\n\x04view\x18\x01 \x01(\x06\x12\x10\n\x08sequence\x18\x02 \x01(\x04\x12\x0c\n\x04size\x18\x04 \x01(\x04\x12\r\n\x05votes\x18\x05 \x01(\r\x12\x0b\n\x03tag\x18\x06 \x01(\t\x12\x0e\n\x06source\x18\x07 \x01(\t\x12\x0e\n\x06target\x18\x08 \x01(\tJ\x04\x08\x03\x10\x04\"t\n\x0cProbeRequest\x12\x0f\n\x07padding\x18\x01 \x01(\x0c\x12\x13\n\x0breply_bytes\x18\x02 \x01(\r\x12\x1e\n\x05hello\x18\x03 \x01(\x0b\x32\x0f.dasgd.v1.Hello\x12\x1e\n\x05speed\x18\x04 \x01(\x0b\x32\x0f.dasgd.v1.Speed\"=\n\nProbeReply\x12\x0f\n\x07padding\x18\x01 \x01(\x0c\x12\x1e\n\x05hello\x18\x02 \x01(\x0b\x32\x0f.dasgd.v1.Hello\"?\n\x05Speed\x12\x12\n\nround_trip\x18\x01 \x01(\x01\x12\x0f\n\x07sending\x18\x02 \x01(\x01\x12\x11\n\treceiving\x18\x03 \x01(\x01\">\n\rStatusRequest\x12\x0e\n\x06others\x18\x01 \x03(\t\x12\x0f\n\x07seconds\x18\x02 \x01(\x01\x12\x0c\n\x04list\x18\x03 \x01(\x08\"\xeb\x04\n\x0bStatusReply\x12\x0c\n\x04peer\x18\x01 \x01(\t\x12\r\n\x05state\x18\x02 \x01(\t\x12\x11\n\titeration\x18\x03 \x01(\x04\x12\r\n\x05\x65poch\x18\x04 \x01(\x01\x12\x1b\n\x0elast_iteration\x18\x05 \x01(\x04H\x00\x88\x01\x01\x12\x15\n\x08stepsize\x18\x06 \x01(\x01H\x01\x88\x01\x01\x12\x11\n\x04loss\x18\x07 \x01(\x01H\x02\x88\x01\x01\x12\x31\n\x06scores\x18\x08 \x03(\x0b\x32!.dasgd.v1.StatusReply.ScoresEntry\x12/\n\x05links\x18\t \x03(\x0b\x32 .dasgd.v1.StatusReply.LinksEntry\x12\x0f\n\x07members\x18\n \x03(\t\x12\x12\n\nbytes_sent\x18\x0b \x01(\x04\x12\x0f\n\x07seconds\x18\x0c \x01(\x01\x12\x0c\n\x04hung\x18\r \x01(\x08\x12\x14\n\x07\x65psilon\x18\x0e \x01(\x01H\x03\x88\x01\x01\x12\x0e\n\x06relays\x18\x0f \x03(\t\x12\x0e\n\x06listed\x18\x10 \x03(\t\x12\x13\n\x0blist_number\x18\x11 \x01(\x04\x12\x0b\n\x03run\x18\x12 \x01(\t\x12%\n\x06others\x18\x13 \x03(\x0b\x32\x15.dasgd.v1.StatusReply\x12\x0c\n\x04list\x18\x14 \x01(\x0c\x12\x0f\n\x07through\x18\x15 \x01(\t\x1a-\n\x0bScoresEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x1a,\n\nLinksEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x42\x11\n\x0f_last_iterationB\x0b\n\t_stepsizeB\x07\n\x05_lossB\n\n\x08_epsilon\"\r\n\x0bStopRequest\"\x0b\n\tStopReply\"\x1c\n\x0c\x41pplyRequest\x12\x0c\n\x04list\x18\x01 \x01(\x0c\"\x0c\n\nApplyReply2\x94\x02\n\x04Node\x12\x30\n\x08\x45xchange\x12\x0f.dasgd.v1.Frame\x1a\x0f.dasgd.v1.Frame(\x01\x30\x01\x12\x35\n\x05Probe\x12\x16.dasgd.v1.ProbeRequest\x1a\x14.dasgd.v1.ProbeReply\x12\x38\n\x06Status\x12\x17.dasgd.v1.StatusRequest\x1a\x15.dasgd.v1.StatusReply\x12\x32\n\x04Stop\x12\x15.dasgd.v1.StopRequest\x1a\x13.dasgd.v1.StopReply\x12\x35\n\x05\x41pply\x12\x16.dasgd.v1.ApplyRequest\x1a\x14.dasgd.v1.ApplyReplyb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -35,40 +35,56 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_HELLO_SETTINGSENTRY']._serialized_options = b'8\001'
   _globals['_HELLO_SHAPESENTRY']._loaded_options = None
   _globals['_HELLO_SHAPESENTRY']._serialized_options = b'8\001'
+  _globals['_HELLO_LAYOUTENTRY']._loaded_options = None
+  _globals['_HELLO_LAYOUTENTRY']._serialized_options = b'8\001'
   _globals['_STATUSREPLY_SCORESENTRY']._loaded_options = None
   _globals['_STATUSREPLY_SCORESENTRY']._serialized_options = b'8\001'
   _globals['_STATUSREPLY_LINKSENTRY']._loaded_options = None
   _globals['_STATUSREPLY_LINKSENTRY']._serialized_options = b'8\001'
-  _globals['_FRAME']._serialized_start=45
-  _globals['_FRAME']._serialized_end=168
-  _globals['_HELLO']._serialized_start=171
-  _globals['_HELLO']._serialized_end=413
-  _globals['_HELLO_SETTINGSENTRY']._serialized_start=319
-  _globals['_HELLO_SETTINGSENTRY']._serialized_end=366
-  _globals['_HELLO_SHAPESENTRY']._serialized_start=368
-  _globals['_HELLO_SHAPESENTRY']._serialized_end=413
-  _globals['_REPORT']._serialized_start=415
-  _globals['_REPORT']._serialized_end=485
-  _globals['_HEADER']._serialized_start=487
-  _globals['_HEADER']._serialized_end=575
-  _globals['_PROBEREQUEST']._serialized_start=577
-  _globals['_PROBEREQUEST']._serialized_end=693
-  _globals['_PROBEREPLY']._serialized_start=695
-  _globals['_PROBEREPLY']._serialized_end=756
-  _globals['_SPEED']._serialized_start=758
-  _globals['_SPEED']._serialized_end=821
-  _globals['_STATUSREQUEST']._serialized_start=823
-  _globals['_STATUSREQUEST']._serialized_end=838
-  _globals['_STATUSREPLY']._serialized_start=841
-  _globals['_STATUSREPLY']._serialized_end=1324
-  _globals['_STATUSREPLY_SCORESENTRY']._serialized_start=1180
-  _globals['_STATUSREPLY_SCORESENTRY']._serialized_end=1225
-  _globals['_STATUSREPLY_LINKSENTRY']._serialized_start=1227
-  _globals['_STATUSREPLY_LINKSENTRY']._serialized_end=1271
-  _globals['_STOPREQUEST']._serialized_start=1326
-  _globals['_STOPREQUEST']._serialized_end=1339
-  _globals['_STOPREPLY']._serialized_start=1341
-  _globals['_STOPREPLY']._serialized_end=1352
-  _globals['_NODE']._serialized_start=1355
-  _globals['_NODE']._serialized_end=1576
+  _globals['_FRAME']._serialized_start=46
+  _globals['_FRAME']._serialized_end=213
+  _globals['_HELLO']._serialized_start=216
+  _globals['_HELLO']._serialized_end=690
+  _globals['_HELLO_SETTINGSENTRY']._serialized_start=549
+  _globals['_HELLO_SETTINGSENTRY']._serialized_end=596
+  _globals['_HELLO_SHAPESENTRY']._serialized_start=598
+  _globals['_HELLO_SHAPESENTRY']._serialized_end=643
+  _globals['_HELLO_LAYOUTENTRY']._serialized_start=645
+  _globals['_HELLO_LAYOUTENTRY']._serialized_end=690
+  _globals['_REFUSAL']._serialized_start=692
+  _globals['_REFUSAL']._serialized_end=804
+  _globals['_REFUSAL_KIND']._serialized_start=757
+  _globals['_REFUSAL_KIND']._serialized_end=804
+  _globals['_CALL']._serialized_start=807
+  _globals['_CALL']._serialized_end=1001
+  _globals['_CALL_KIND']._serialized_start=947
+  _globals['_CALL_KIND']._serialized_end=1001
+  _globals['_REPORT']._serialized_start=1003
+  _globals['_REPORT']._serialized_end=1090
+  _globals['_HEADER']._serialized_start=1092
+  _globals['_HEADER']._serialized_end=1212
+  _globals['_PROBEREQUEST']._serialized_start=1214
+  _globals['_PROBEREQUEST']._serialized_end=1330
+  _globals['_PROBEREPLY']._serialized_start=1332
+  _globals['_PROBEREPLY']._serialized_end=1393
+  _globals['_SPEED']._serialized_start=1395
+  _globals['_SPEED']._serialized_end=1458
+  _globals['_STATUSREQUEST']._serialized_start=1460
+  _globals['_STATUSREQUEST']._serialized_end=1522
+  _globals['_STATUSREPLY']._serialized_start=1525
+  _globals['_STATUSREPLY']._serialized_end=2144
+  _globals['_STATUSREPLY_SCORESENTRY']._serialized_start=2000
+  _globals['_STATUSREPLY_SCORESENTRY']._serialized_end=2045
+  _globals['_STATUSREPLY_LINKSENTRY']._serialized_start=2047
+  _globals['_STATUSREPLY_LINKSENTRY']._serialized_end=2091
+  _globals['_STOPREQUEST']._serialized_start=2146
+  _globals['_STOPREQUEST']._serialized_end=2159
+  _globals['_STOPREPLY']._serialized_start=2161
+  _globals['_STOPREPLY']._serialized_end=2172
+  _globals['_APPLYREQUEST']._serialized_start=2174
+  _globals['_APPLYREQUEST']._serialized_end=2202
+  _globals['_APPLYREPLY']._serialized_start=2204
+  _globals['_APPLYREPLY']._serialized_end=2216
+  _globals['_NODE']._serialized_start=2219
+  _globals['_NODE']._serialized_end=2495
 # @@protoc_insertion_point(module_scope)

@@ -39,7 +39,7 @@ class PreflightServer:
         self.handshake: Handshake | None = None
         self.visits: dict[str, Contact] = {}
         self._me, self._identity = me, identity
-        self._neighbours = list(topology.weights.rows[me])
+        self._neighbours = list(topology.links.rows[me])
         self._timeout = topology.network.peer_timeout
         self._server: grpc.Server | None = None
 
@@ -75,7 +75,7 @@ class PreflightServer:
             self._server.stop(grace=1).wait(self._timeout)
 
     def _probe(self, raw: bytes, context: grpc.ServicerContext) -> bytes:
-        peer = require_neighbour(context, self._me, self._neighbours)
+        peer = require_neighbour(context, self._me, self._neighbours, self._identity)
         request, reply = answer_probe(raw, context, self.handshake)
         if request.hello.peer == peer:
             theirs = request.speed
@@ -86,7 +86,7 @@ class PreflightServer:
         return reply
 
     def _exchange(self, incoming: Iterator[bytes], context: grpc.ServicerContext) -> None:
-        peer = require_neighbour(context, self._me, self._neighbours)
+        peer = require_neighbour(context, self._me, self._neighbours, self._identity)
         link = StreamLink()
         link.cancel = context.cancel
         if (hello := read_hello(incoming, link, self._timeout)).peer == peer:

@@ -1,6 +1,7 @@
 """A peer's certificate, key and authority. There is no mode without them."""
 
 import datetime
+import hashlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
@@ -11,9 +12,14 @@ from cryptography import x509
 from cryptography.exceptions import InvalidSignature, UnsupportedAlgorithm
 from cryptography.hazmat.primitives import hashes
 from cryptography.hazmat.primitives.asymmetric import ec, padding, rsa
-from cryptography.hazmat.primitives.serialization import load_pem_private_key
+from cryptography.hazmat.primitives.serialization import (
+    Encoding,
+    PublicFormat,
+    load_pem_private_key,
+)
 
 from dasgd_node.errors import InputError
+from dasgd_node.transport.revocation import REVOKED, read_revoked
 
 OPERATOR = "operator"
 
@@ -21,6 +27,12 @@ OPERATOR = "operator"
 def certified_name(holder: str) -> str:
     """The DNS name in the certificate of a peer or the operator. It is never resolved."""
     return f"{holder.lower()}.dasgd.internal"
+
+
+def key_of(certificate: x509.Certificate) -> str:
+    """The SHA-256 digest by which a key is revoked, whatever certificates it has been given."""
+    key = certificate.public_key().public_bytes(Encoding.DER, PublicFormat.SubjectPublicKeyInfo)
+    return hashlib.sha256(key).hexdigest()
 
 
 @contextmanager
@@ -67,11 +79,12 @@ def fault(
 
 @dataclass(frozen=True)
 class Identity:
-    """PEM files, as gRPC takes them."""
+    """PEM files, as gRPC takes them, and the revoked keys, which only ever grow in number."""
 
     authority: bytes
     certificate: bytes
     key: bytes = field(repr=False)
+    revoked: set[str] = field(default_factory=set, compare=False)
 
     @classmethod
     def load(cls, folder: Path, holder: str) -> "Identity":
@@ -84,25 +97,34 @@ class Identity:
         with reading_pem(folder / f"{holder}.key", "an unencrypted private key") as key:
             if load_pem_private_key(key, None).public_key() != own.public_key():
                 why = why or f"{holder}.key belongs to another certificate"
+        if key_of(own) in (revoked := read_revoked(folder / REVOKED)):
+            why = f"its key is revoked; get another with `dasgd certs TOPOLOGY --id {holder}`"
         if why:
             raise InputError(f"cannot use {path}: {why}")
-        return cls(authority, certificate, key)
+        return cls(authority, certificate, key, revoked)
 
     def sign(self, message: bytes) -> bytes:
         key: Any = load_pem_private_key(self.key, None)
         signature: bytes = key.sign(message, *_scheme(key.public_key()))
         return signature
 
-    def verify(self, holder: str, certificate: bytes, message: bytes, signature: bytes) -> None:
-        """Raises ValueError unless `holder`, as this authority knows it, signed `message`."""
+    def verify(self, holder: str, certificate: bytes, message: bytes, signature: bytes) -> str:
+        """The key with which `holder`, as this authority knows it, signed. Raises ValueError."""
         theirs = x509.load_pem_x509_certificate(certificate)
         if why := fault(theirs, holder, x509.load_pem_x509_certificates(self.authority)):
             raise ValueError(f"of its certificate, {why}")
+        if key_of(theirs) in self.revoked:
+            raise ValueError("its key is revoked")
         key: Any = theirs.public_key()
         try:
             key.verify(signature, message, *_scheme(key))
         except InvalidSignature:
             raise ValueError("its signature does not match") from None
+        return key_of(theirs)
+
+    @property
+    def own_key(self) -> str:
+        return key_of(x509.load_pem_x509_certificate(self.certificate))
 
     @property
     def expires(self) -> datetime.datetime:

@@ -6,11 +6,9 @@ from cryptography import x509
 
 from dasgd_node.topology.reading import load_topology
 from dasgd_node.transport import node_pb2 as pb
-from dasgd_node.transport.endpoint import Endpoint
-from dasgd_node.transport.mesh import Mesh
 from dasgd_node.transport.operating import Operator
 from dasgd_node.transport.tls import Identity
-from tests.harness import dasgd, ring, with_addresses, write_topology
+from tests.harness import dasgd, listening, ring, with_addresses, write_topology
 
 needs_openssl = pytest.mark.skipif(not shutil.which("openssl"), reason="openssl is not installed")
 
@@ -36,10 +34,9 @@ def openssl(folder, *commands):
 
 def operator_reaches_n0(path):
     topology = load_topology(path)
-    mesh = Mesh("n0", topology.weights, 60, lambda: False)
-    endpoint = Endpoint(topology, mesh, lambda: pb.StatusReply(peer="n0"), lambda: None)
+    endpoint, _ = listening(topology, "n0")
     try:
-        return Operator(topology, 60).status()["n0"] == pb.StatusReply(peer="n0")
+        return isinstance(Operator(topology, 60).status()["n0"], pb.StatusReply)
     finally:
         endpoint.close()
 

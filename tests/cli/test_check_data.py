@@ -20,7 +20,7 @@ def checked(tmp_path, capsys, monkeypatch):
     def run(rows, **sections):
         paths = [write_csv(tmp_path / "here.csv", rows), "elsewhere.csv"]
         path = write_topology(tmp_path, network(paths, CSV, **sections))
-        check.run(Namespace(topology=path, data=True, connect=False, id="n0"))
+        check.run(Namespace(topology=path, data=True, connect=False, id="n0", link=None))
         assert not state.exists()
         return capsys.readouterr().out.split("What would leave n0 before training")
 

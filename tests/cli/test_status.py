@@ -7,17 +7,13 @@ import pytest
 
 from dasgd_node.topology.reading import load_topology
 from dasgd_node.transport import node_pb2 as pb
-from dasgd_node.transport.endpoint import Endpoint
-from dasgd_node.transport.mesh import Mesh
 from tests.deploy.running import ENDLESS, prepared, running
-from tests.harness import DASGD, dasgd, metrics, ring, write_topology
+from tests.harness import DASGD, dasgd, listening, metrics, ring, write_topology
 
 
 def answering(path, status):
     """A server with n0's certificate that reports `status`."""
-    topology = load_topology(path)
-    mesh = Mesh("n0", topology.weights, 60, lambda: False)
-    return closing(Endpoint(topology, mesh, lambda: status, lambda: None))
+    return closing(listening(load_topology(path), "n0", status)[0])
 
 
 def test_status_shows_each_nodes_own_figures_and_those_it_cannot_dial(tmp_path):
@@ -27,16 +23,16 @@ def test_status_shows_each_nodes_own_figures_and_those_it_cannot_dial(tmp_path):
         network.until_paused()
         n0, n1, n2 = json.loads(dasgd("status", path, "--json", "--timeout", 60).stdout)["peers"]
         table = dasgd("status", path, "--timeout", 60)
-    for told in (n0, n1):
+    for told in (n0, n1, n2):
         row = metrics(network.out / told["peer"])[3]
         for key in ("iteration", "stepsize", "loss"):
             assert told[key] == row[key]
     assert (n0["state"], n0["links"]) == ("training", {"n1": "up", "n2": "up"})
-    assert (n2["reachable"], n2["seen_by"]) == (False, ["n0", "n1"])
+    assert (n0["through"], n2["reachable"], n2["through"]) == (None, True, "n0")
     rows = [line.split() for line in table.stdout.splitlines()]
     assert table.returncode == 0
     assert (*rows[1][:3], rows[1][-1]) == ("n0", "training", "3/1000000", "2/2")
-    assert rows[3] == ["n2", "linked"]
+    assert rows[3][:3] == ["n2", "training", "3/1000000"]
 
 
 def test_status_says_why_a_node_or_a_link_is_missing(tmp_path):
@@ -89,7 +85,7 @@ def test_status_names_what_it_lacks(tmp_path):
     assert (result.returncode, "operator.key" in result.stderr) == (2, True)
 
 
-@pytest.mark.parametrize("command", ["status", "stop", "certs", "deploy compose", "check"])
+@pytest.mark.parametrize("command", ["status", "stop", "certs", "deploy compose", "check", "apply"])
 def test_the_operators_commands_do_not_import_torch(tmp_path, command):
     path = prepared(tmp_path, ring(2))
     result = dasgd(*command.split(), path, env=os.environ | {"PYTHONPROFILEIMPORTTIME": "1"})

@@ -7,7 +7,7 @@ import pytest
 from dasgd_node.deploy.bundles.bundle import Options
 from dasgd_node.deploy.bundles.writing import write_bundles
 from dasgd_node.errors import InputError
-from dasgd_node.node.agreement import shared_settings
+from dasgd_node.topology.agreement import layout_settings, run_settings
 from dasgd_node.topology.reading import load_topology
 from dasgd_node.transport.tls import Identity
 from tests.deploy.running import prepared
@@ -53,7 +53,9 @@ def test_a_bundle_holds_its_own_key_and_no_other(tmp_path, kind):
         assert bundle.stat().st_mode & 0o777 == 0o700
         topology = bundled(bundle)
         Identity.load(topology.resolve(topology.network.certs), peer)
-        assert shared_settings(topology) == shared_settings(load_topology(path))
+        assert (run_settings(topology) | layout_settings(topology)) == (
+            run_settings(load_topology(path)) | layout_settings(load_topology(path))
+        )
 
 
 def test_a_bundle_holds_the_code_weights_and_data_of_its_own_node(tmp_path):

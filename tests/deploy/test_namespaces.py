@@ -1,6 +1,7 @@
 """Bundles on hosts of their own, each started as its unit, Compose file or manifest says."""
 
 import json
+import shutil
 import sys
 import time
 
@@ -10,10 +11,11 @@ import yaml
 
 from tests.deploy import runtimes
 from tests.deploy.hosts import HUB, address_of
-from tests.harness import DASGD, dasgd, eventually, ring, summary, write_topology
+from tests.harness import DASGD, ROOT, dasgd, eventually, ring, summary, write_topology
 
 KINDS = {"n1": "systemd", "n2": "systemd", "n3": "compose", "n4": "compose", "n5": "kubernetes"}
 ITERATIONS = 200
+FROM_OUTSIDE = 'iifname "eth0" tcp flags & (syn | ack) == syn'
 # The model takes no more steps than a file allows, so the run cannot outpace the test's faults.
 TASK = """
 import itertools, pathlib, time, torch
@@ -53,6 +55,8 @@ def start(hosts, host, spec, hidden):
         setup += [] if read_only else [["mount", "-o", "remount,bind,rw", target]]
     setup += [["mount", "-t", "tmpfs", "none", hidden], ["cd", spec.folder]]
     variables = [f"{name}={value}" for name, value in spec.environment.items()]
+    # The virtual environment may have another checkout installed.
+    variables += [f"PYTHONPATH={ROOT}"]
     confined = ["setpriv", "--no-new-privs", "--bounding-set=-all", "--inh-caps=-all"]
     hosts.start(
         host, setup, [*confined, "env", "-i", "OMP_NUM_THREADS=1", *variables, *spec.command]
@@ -74,6 +78,100 @@ def first_status(hosts, path):
     return {"iteration": 0, "links": {}} | json.loads(shown)["peers"][0]
 
 
+def statuses(hosts, path):
+    shown = json.loads(hosts.run(HUB, *DASGD, "status", path, "--json").stdout)
+    return {peer["peer"]: {"iteration": 0, "members": []} | peer for peer in shown["peers"]}
+
+
+def test_sites_that_only_dial_out_train_through_a_relay_while_they_come_and_go(hosts, tmp_path):
+    kinds = {"relay": "systemd", "n1": "systemd", "n2": "compose", "n3": "systemd"}
+    kinds |= {"n4": "kubernetes"}
+    (office := tmp_path / "office").mkdir()
+    (office / "task.py").write_text(TASK)
+    entries = {"relay": {"id": "relay", "address": f"{address_of(1)}:50051", "data": "none"}}
+    for number, peer in enumerate(kinds, 1):
+        hosts.add(peer, number)
+        if peer != "relay":
+            hosts.drop(peer, "nat", FROM_OUTSIDE)
+            write_site(office / f"{peer}.csv", number)
+            entries[peer] = {"id": peer, "listen": False, "data": {"path": f"{peer}.csv"}}
+    bundles, specs = {}, {}
+
+    def listed(*ids):
+        document = ring(
+            peers=[entries[peer] for peer in ("relay", *ids)],
+            graph="star",
+            model={"factory": "task:build"},
+            data={"name": "csv", "target": "side"},
+            algorithm={"settle": False},
+            training={"iterations": ITERATIONS},
+        )
+        return write_topology(office, document)
+
+    def deploy(path, *ids):
+        assert dasgd("certs", path).returncode == 0
+        for kind in {kinds[peer] for peer in ids}:
+            own = [peer for peer in ids if kinds[peer] == kind]
+            only = [f"--id={peer}" for peer in own]
+            assert dasgd("deploy", kind, path, "--venv", sys.prefix, *only).returncode == 0
+            for peer in own:
+                bundles[peer] = office / "bundles" / kind / peer
+                specs[peer] = getattr(runtimes, kind)(bundles[peer])
+
+    def permit(calls):
+        for bundle in bundles.values():
+            (bundle / "runs" / "permit").write_text(str(calls))
+
+    def applied(path):
+        done = hosts.run(HUB, *DASGD, "apply", path, "--timeout", 30)
+        assert done.returncode == 0
+        return done.stdout
+
+    deploy(path := listed("n1", "n2", "n3"), "relay", "n1", "n2", "n3")
+    assert [file.name for file in (bundles["relay"] / "task").iterdir()] == ["topology.yaml"]
+    permit(60)
+    for peer in bundles:
+        start(hosts, peer, specs[peer], hidden=tmp_path)
+    until(hosts, lambda: (bundles["n2"] / "runs/n2/checkpoint.safetensors").exists(), "the run")
+    until(hosts, lambda: statuses(hosts, path)["n2"]["iteration"] > 0, "training")
+    _, _, *check = specs["n2"].spec["healthcheck"]["test"]
+    assert hosts.run("n2", sys.executable, *check).returncode == 0
+
+    deploy(path := listed("n1", "n2", "n3", "n4"), "n4")
+    assert "Added: n4." in applied(path)
+    permit(60)
+    start(hosts, "n4", specs["n4"], hidden=tmp_path)
+    until(hosts, lambda: "following list 1" in hosts.log("n4"), "the newcomer")
+    permit(130)
+    until(hosts, lambda: statuses(hosts, path)["n4"]["iteration"] > 40, "the newcomer to train")
+    probe = specs["n4"].spec["readinessProbe"]["httpGet"]
+    ask = sys.executable, "-c", GET, f"{address_of(5)}:9470", probe["path"]
+    assert hosts.run("n4", *ask).stdout == "200\n"
+
+    told = applied(path := listed("n1", "n2", "n4"))
+    assert "Removed: n3.\nRevoked 1 key.\nAll peers follow it." in told
+    (bundles["n3"] / "runs" / "permit").write_text(str(10**6))
+    assert hosts.processes["n3"].wait(240) == 2
+    assert "n3 has been removed from the network" in hosts.log("n3")
+    # Whoever holds its key tries again, with the old bundle and an empty folder.
+    shutil.rmtree(bundles["n3"] / "runs" / "n3")
+    start(hosts, "n3", specs["n3"], hidden=tmp_path)
+    assert hosts.processes.pop("n3").wait(240) == 2
+    assert "refused by relay: n3 has been removed" in hosts.log("n3")
+    assert "refused n3: n3 has been removed" in hosts.log("relay")
+
+    permit(10**6)
+    assert [process.wait(240) for process in hosts.processes.values()] == [0] * 4
+    runs = [bundles[peer] / "runs" / peer for peer in ("n1", "n2", "n4")]
+    assert len({(run / "model.safetensors").read_bytes() for run in runs}) == 1
+    for ended in map(summary, runs):
+        counted = {peer: part["iterations"] for peer, part in ended["took_part"].items()}
+        assert 0 < counted["n3"] < ITERATIONS == counted["n1"] > counted["n4"] > 0
+        assert (ended["missing"], ended["removed"]) == ([], ["n3"])
+        assert ended["test_accuracy"] > 0.9
+
+
+@pytest.mark.long
 def test_five_hosts_train_from_their_own_bundles_through_a_partition(hosts, tmp_path):
     office, peers = tmp_path / "office", []
     office.mkdir()
@@ -85,7 +183,7 @@ def test_five_hosts_train_from_their_own_bundles_through_a_partition(hosts, tmp_
         )
         write_site(office / f"{peer}.csv", number)
         write_site(office / f"{peer}-test.csv", 10 + number)
-    hosts.drop("n4", "nat", 'iifname "eth0" tcp flags & (syn | ack) == syn')
+    hosts.drop("n4", "nat", FROM_OUTSIDE)
     (office / "task.py").write_text(TASK)
     document = ring(
         peers=peers,

@@ -9,6 +9,8 @@ import yaml
 from safetensors.torch import load_file
 
 import dasgd_node
+from dasgd_node.transport.membership import SignedList
+from dasgd_node.transport.revocation import read_revoked
 from tests.harness import metrics, simulated
 
 FORMATS = Path(__file__).parent
@@ -48,3 +50,14 @@ def test_every_method_resumes_to_the_model_that_its_own_release_ended_with(tmp_p
     expected = load_file(stored / "unbroken.safetensors")
     for name, tensor in load_file(out / "n0" / "model.safetensors").items():
         assert (tensor - expected[name]).abs().max() < 1e-9
+
+
+def test_a_list_of_peers_and_its_revoked_keys_are_read():
+    peers = SignedList.read((FORMATS / "peers-1" / "membership.json").read_bytes(), None).peers
+    assert (peers.number, peers.layout.ids, peers.layout.sites) == (
+        2,
+        ["hub", "a", "b"],
+        ["a", "b"],
+    )
+    assert (peers.removed, len(peers.revoked)) == (["c"], 1)
+    assert read_revoked(FORMATS / "peers-1" / "revoked.json") == set(peers.revoked)

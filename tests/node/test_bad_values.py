@@ -139,7 +139,7 @@ def test_a_slow_node_changes_nothing_and_its_inbox_stays_bounded(tmp_path, monke
 
     def watched(mesh, connection, raw):
         receive(mesh, connection, raw)
-        depths.append(len(connection.inbox))
+        depths.append(len(mesh._inboxes[connection.peer]))
 
     def given(index):
         model = problems.line_model()

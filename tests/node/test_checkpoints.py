@@ -99,7 +99,7 @@ def test_a_checkpoint_of_other_settings_or_a_later_format_is_refused(tmp_path, m
     with pytest.raises(StorageError, match=r"training.seed differs: 42 at the checkpoint, 7"):
         simulated(noisy(count=2, seed=7), tmp_path)
     monkeypatch.setattr(record, "FORMAT", 1)
-    with pytest.raises(StorageError, match="has format 3, and this release reads up to 1"):
+    with pytest.raises(StorageError, match="has format 4, and this release reads up to 1"):
         simulated(noisy(count=2), tmp_path)
 
 

@@ -10,8 +10,8 @@ from safetensors.torch import load_file
 
 from dasgd_node.data.catalogue import given_source
 from dasgd_node.errors import DivergedError, InputError, Interrupted
-from dasgd_node.node.agreement import run_settings
 from dasgd_node.objective.task import Given
+from dasgd_node.topology.agreement import run_settings
 from dasgd_node.topology.methods import METHODS
 from dasgd_node.topology.overview import copies_an_iteration
 from dasgd_node.topology.reading import parse_topology

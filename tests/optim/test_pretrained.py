@@ -13,11 +13,11 @@ from torch.utils.data import TensorDataset
 from dasgd_node.data.catalogue import given_source
 from dasgd_node.errors import InputError, Interrupted
 from dasgd_node.node import pacing
-from dasgd_node.node.agreement import run_settings
 from dasgd_node.objective.features import last_layer_input
 from dasgd_node.objective.task import Given
 from dasgd_node.optim import auto, pretrained
 from dasgd_node.optim.pretrained import DRIFT, LEAST_STEPSIZE, drift_squares, stepsize_limit
+from dasgd_node.topology.agreement import run_settings
 from dasgd_node.topology.reading import parse_topology
 from tests.harness import ROOT, metrics, ring, simulated, summary
 

@@ -38,7 +38,6 @@ def test_an_older_folder_is_known_by_its_checkpoint_whatever_it_is_called(tmp_pa
     [
         ("n2", PEERS, {"run": "r2"}, "run ids differ"),
         ("n2", PEERS, {"seed": 7}, "settings differ"),
-        ("n2", PEERS[:2], {}, "graphs differ"),
         ("n1", PEERS, {}, "both folders of n1"),
     ],
 )

@@ -7,12 +7,9 @@ import numpy as np
 from dasgd_node.collectives.gossip import swap
 from dasgd_node.deploy.certificates import make_certificates
 from dasgd_node.topology.reading import parse_topology
-from dasgd_node.transport import node_pb2 as pb
-from dasgd_node.transport.endpoint import Endpoint
 from dasgd_node.transport.group import Group
 from dasgd_node.transport.handshake import Handshake
-from dasgd_node.transport.mesh import Mesh
-from tests.harness import eventually, free_ports, ring
+from tests.harness import eventually, free_ports, listening, ring
 from tests.relay import Relay
 
 
@@ -28,12 +25,13 @@ class Pair:
         make_certificates(folder / "certs", self.topology.ids)
         self.meshes, self.endpoints = {}, {}
 
-    def start(self, peer, handshake=None):
-        busy = self.topology.network.busy_timeout
-        mesh = self.meshes[peer] = Mesh(peer, self.topology.weights, busy, lambda: False)
-        mesh.parcel_limit = 1 << 27
-        self.endpoints[peer] = Endpoint(self.topology, mesh, pb.StatusReply, lambda: None)
-        self.endpoints[peer].open(handshake or Handshake(peer, {}, {}))
+    def start(self, peer, shapes=None, run="", **settings):
+        """Returns its handshake. `settings` stand in for the topology's."""
+        endpoint, mesh = listening(self.topology, peer)
+        self.endpoints[peer], self.meshes[peer], mesh.parcel_limit = endpoint, mesh, 1 << 27
+        mesh.membership.settings, mesh.membership.run = settings, run
+        endpoint.open(handshake := Handshake(peer, mesh.membership, shapes or {}))
+        return handshake
 
     def groups(self):
         """Both ends' groups, once they are linked. Starts the ends that are not up."""

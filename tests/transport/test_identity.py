@@ -14,19 +14,19 @@ from torch import nn
 
 from dasgd_node.deploy.certificates import make_certificates
 from dasgd_node.errors import InputError
-from dasgd_node.node.agreement import shared_settings
 from dasgd_node.objective.task import Given
 from dasgd_node.topology.peers import split_address
 from dasgd_node.transport import node_pb2 as pb
 from dasgd_node.transport.channels import SERVICE, explain, open_channel
 from dasgd_node.transport.handshake import Handshake
+from dasgd_node.transport.membership import Membership
 from dasgd_node.transport.service import MAX_PADDING
 from dasgd_node.transport.tls import Identity
 from tests.deploy.running import prepared, running
 from tests.harness import dasgd, metrics, ring, simulated
 
 Code = grpc.StatusCode
-METHODS = ("Exchange", "Probe", "Status", "Stop")
+METHODS = ("Exchange", "Probe", "Status", "Stop", "Apply")
 
 
 def zeroed(*_):
@@ -51,11 +51,11 @@ def test_strangers_are_refused_and_training_is_undisturbed(tmp_path):
 
     with running(tmp_path / "topology.yaml", given=zeroed) as network:
         network.until_paused()
-        address, settings = network.topology.peer("n0").address, shared_settings(network.topology)
+        address = network.topology.peer("n0").address
         links = network.nodes["n0"]._mesh.connections()
 
         def hello(peer):
-            return Handshake(peer, settings, {}).hello()
+            return Handshake(peer, Membership(network.topology)).hello()
 
         def channel(holder):
             return open_channel(Identity.load(certs, holder), "n0", address)
@@ -73,18 +73,22 @@ def test_strangers_are_refused_and_training_is_undisturbed(tmp_path):
                     assert refusal(outsider, method, hello("n1")).code() == Code.UNAVAILABLE
 
         for holder, method, message, reason in (
-            ("n2", "Exchange", hello("n2"), "not a neighbour"),
-            ("n2", "Exchange", hello("n1"), "not a neighbour"),
+            ("n2", "Exchange", hello("n1"), "the certificate names n2"),
             ("n2", "Probe", b"", "not a neighbour"),
             ("n3", "Exchange", hello("n1"), "the certificate names n3"),
-            ("operator", "Exchange", hello("n1"), "not a neighbour"),
+            ("operator", "Exchange", hello("n1"), "the certificate names operator"),
             ("operator", "Probe", b"", "not a neighbour"),
             ("n1", "Status", b"", "operator's certificate"),
             ("n1", "Stop", b"", "operator's certificate"),
+            ("n1", "Apply", b"", "operator's certificate"),
         ):
             with channel(holder) as member:
                 error = refusal(member, method, message)
             assert (error.code(), reason in error.details()) == (Code.PERMISSION_DENIED, True)
+
+        with channel("n2") as member:
+            (answer,) = member.stream_stream(f"/{SERVICE}/Exchange")(iter([hello("n2")]), 60)
+        assert "not a neighbour" in pb.Frame.FromString(answer).hello.refusal.reason
 
         with channel("n1") as neighbour:
             for probe in (

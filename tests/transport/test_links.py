@@ -17,7 +17,6 @@ from dasgd_node.transport import handshake, wire
 from dasgd_node.transport import node_pb2 as pb
 from dasgd_node.transport.channels import open_channel
 from dasgd_node.transport.endpoint import Dialler
-from dasgd_node.transport.handshake import Handshake
 from dasgd_node.transport.mesh import Regroup
 from dasgd_node.transport.tls import Identity
 from tests import problems
@@ -118,26 +117,24 @@ def test_a_node_whose_own_work_hangs_withdraws(pair):
 
 
 @pytest.mark.parametrize(
-    ("theirs", "words"),
+    ("other", "words"),
     [
-        (Handshake("n1", {"algorithm.beta": "1.2"}, {}), "algorithm.beta differs: 1.3 at n0, 1.2"),
-        (Handshake("n1", {"algorithm.beta": "1.3"}, {"w": "(3,)"}), "model shape of w differs"),
-        (Handshake("n1", {"algorithm.beta": "1.3"}, {}, run="older"), "different runs"),
+        ({"beta": "1.2"}, "beta differs: 1.3 at n0, 1.2"),
+        ({"beta": "1.3", "shapes": {"w": "(3,)"}}, "model shape of w differs"),
+        ({"beta": "1.3", "run": "older"}, "different runs"),
     ],
 )
-def test_the_handshake_refuses_a_peer_that_differs_and_both_learn_how(pair, theirs, words):
+def test_the_handshake_refuses_a_peer_that_differs_and_both_learn_how(pair, other, words):
     ends = pair()
-    ours = Handshake("n0", {"algorithm.beta": "1.3"}, {"w": "(2,)"}, run="newer")
-    ends.start("n0", ours)
-    ends.start("n1", theirs)
+    ours, theirs = ends.start("n0", {"w": "(2,)"}, "newer", beta="1.3"), ends.start("n1", **other)
     assert words in eventually(lambda: theirs.mismatches.get("n0"), "the refusal")
     assert words in ours.mismatches["n1"]
     assert not ends.meshes["n0"].linked("n1")
 
 
-def test_the_handshake_refuses_another_protocol():
+def test_the_handshake_refuses_another_protocol(pair):
     hello = pb.Hello(protocol=handshake.PROTOCOL + 1, peer="n1")
-    assert "protocol differs" in Handshake("n0", {}, {}).mismatch(hello)
+    assert "protocol differs" in pair().start("n0").mismatch(hello)
 
 
 def parcel(view, size, data=b""):
@@ -158,11 +155,11 @@ def parcel(view, size, data=b""):
 def test_a_peer_that_breaks_the_protocol_is_dropped_and_named(pair, caplog, frames, fault):
     ends = pair()
     view = ends.groups()[0].view
-    (received,), (sending,) = (ends.meshes[peer].connections() for peer in ("n0", "n1"))
+    (sending,) = ends.meshes["n1"].connections()
     sending.link.send(frames(view))
     eventually(lambda: not ends.meshes["n0"].linked("n1"), "the drop")
     assert f"dropped n1: it {fault}" in caplog.text
-    assert len(received.inbox) <= ends.meshes["n0"].inbox_limit
+    assert len(ends.meshes["n0"]._inboxes["n1"]) <= ends.meshes["n0"].inbox_limit
     eventually(lambda: "has dropped n1" in link_state(ends, "n1", "n0"), "the next refusal")
 
 

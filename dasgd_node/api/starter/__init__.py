@@ -2,7 +2,10 @@
 
 import csv
 import io
+import json
 import random
+import re
+from collections.abc import Sequence
 from importlib.resources import files
 from pathlib import Path
 
@@ -18,11 +21,14 @@ _POOR, _GOOD = -0.8, 0.5
 _SHAPES = ("circle", "square", "triangle")
 
 
-def write_project(folder: Path, kind: str) -> list[str]:
-    """Write the project, unless it would replace a file. Returns its top-level names."""
+def write_project(folder: Path, kind: str, relays: Sequence[str] = ()) -> list[str]:
+    """Write the project, unless it would replace a file. Returns its top-level names.
+
+    With the addresses of `relays`, the sites only dial out and meet there.
+    """
     templates = files(__name__)
-    topology = templates.joinpath(f"{kind}.yaml").read_bytes()
-    content = {"topology.yaml": topology + templates.joinpath("common.yaml").read_bytes()}
+    parts = (templates.joinpath(f"{name}.yaml").read_text() for name in (kind, "common"))
+    content = {"topology.yaml": _through(relays, "".join(parts)).encode()}
     if kind == "python":
         content["task.py"] = templates.joinpath("task.py").read_bytes()
     content |= {
@@ -40,6 +46,25 @@ def write_project(folder: Path, kind: str) -> list[str]:
             (folder / path).parent.mkdir(parents=True, exist_ok=True)
             (folder / path).write_bytes(data)
     return list(dict.fromkeys(Path(path).parts[0] for path in content))
+
+
+def _through(relays: Sequence[str], topology: str) -> str:
+    if not relays:
+        return topology
+    names = ["hub"] if len(relays) == 1 else [f"hub{n + 1}" for n in range(len(relays))]
+    entries = "".join(
+        f"  - {{id: {name}, address: {json.dumps(address)}, data: none}}   # only passes sums on\n"
+        for name, address in zip(names, relays, strict=True)
+    )
+    topology = re.sub(r"(?m)^(  - \{id: \w+)", r"\1, listen: false", topology)
+    topology = topology.replace("peers:\n", f"peers:\n{entries}", 1)
+    topology = re.sub(
+        r"graph: ring .*", f"{'graph: star':<30}# each site dials each relay", topology
+    )
+    return topology.partition("# To run on real devices")[0] + (
+        "# To run on real devices, make keys with `dasgd certs topology.yaml` and a bundle for\n"
+        "# each with `dasgd deploy systemd topology.yaml`. Only a relay needs an open port.\n"
+    )
 
 
 def _tables() -> dict[str, bytes]:

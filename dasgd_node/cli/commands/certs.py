@@ -16,6 +16,9 @@ def configure(parser: ArgumentParser) -> None:
     action = parser.add_mutually_exclusive_group()
     action.add_argument("--renew", action="store_true", help="certify the same keys again")
     action.add_argument(
+        "--revoke", action="store_true", help="revoke the key of --id, and make it a new one"
+    )
+    action.add_argument(
         "--request", action="store_true", help="on a device: make its key and a signing request"
     )
     action.add_argument("--sign", type=Path, metavar="CSR", help="sign a device's request as --id")
@@ -35,6 +38,8 @@ def run(arguments: Namespace) -> None:
     topology, chosen = load_topology(arguments.topology), arguments.id
     if chosen is None and (arguments.request or arguments.sign):
         raise InputError("say with --id which peer the request is for")
+    if chosen is None and arguments.revoke:
+        raise InputError("say with --id whose key is to be revoked")
     if chosen not in (None, OPERATOR):
         topology.peer(chosen)
     holders = [*topology.ids, OPERATOR] if chosen is None else [chosen]
@@ -48,6 +53,10 @@ def run(arguments: Namespace) -> None:
         elif arguments.sign:
             print(f"{chosen}: {certificates.sign(chosen, arguments.sign)}")
             print(f"Copy ca.crt and {chosen}.crt from {folder} to the device, beside its key.")
+        elif arguments.revoke:
+            print(f"{chosen}: {certificates.replace(chosen)}")
+            print("A running network learns of it from `dasgd apply`.")
+            print(f"Then give {chosen} its new {chosen}.crt and {chosen}.key, from {folder}.")
         else:
             act = certificates.renew if arguments.renew else certificates.provide
             for holder in holders:

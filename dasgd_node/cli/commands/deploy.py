@@ -14,6 +14,7 @@ def configure(parser: ArgumentParser) -> None:
     add_topology(parser)
     option = parser.add_argument
     option("--out", type=Path, metavar="DIR", help="default: bundles/KIND beside the topology")
+    option("--id", action="append", help="only this peer's bundle, as for a newcomer")
     option(
         "--include",
         action="append",
@@ -45,7 +46,7 @@ def run(arguments: Namespace) -> None:
     options = Options(**{name: value for name, value in given.items() if value is not None})
     for note in write_bundles(topology, arguments.kind, out, options):
         print(note)
-    print(f"Wrote a bundle for each peer in {out}.")
+    print(f"Wrote a bundle for {', '.join(options.id) or 'each peer'} in {out}.")
     print("Copy each to its own device, and follow the README.txt in it.")
 
 

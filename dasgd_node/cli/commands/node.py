@@ -13,6 +13,7 @@ from dasgd_node.cli.logs import start_json_logging
 
 if TYPE_CHECKING:
     from dasgd_node.node.life import Node
+    from dasgd_node.node.relay import Relay
     from dasgd_node.topology.schema import Topology
     from dasgd_node.transport.node_pb2 import StatusReply
 
@@ -47,7 +48,7 @@ def run(arguments: Namespace) -> None:
     topology = load_topology(arguments.topology)
     peer_id = topology.peer(arguments.id).id
     topology.require_privacy_choice()
-    started: list[Node] = []
+    started: list[Node | Relay] = []
 
     def status() -> StatusReply:
         return started[0].status() if started else StatusReply(peer=peer_id, state="loading")
@@ -58,6 +59,8 @@ def run(arguments: Namespace) -> None:
             stack.enter_context(serving(health_page(status), arguments.health, "health"))
         if arguments.metrics:
             stack.enter_context(serving(metrics_page(status), arguments.metrics, "metrics"))
+        if topology.peer(peer_id).is_relay:
+            return _relay(topology, arguments, started.append)
         _train(topology, arguments, status, started.append)
     folder = arguments.out / peer_id
     summary = json.loads((folder / SUMMARY).read_bytes())
@@ -68,6 +71,18 @@ def run(arguments: Namespace) -> None:
         log.info("finished", extra={"fields": summary | {"model": str(folder / MODEL)}})
     else:
         print_outcome(summary, folder / MODEL)
+
+
+def _relay(topology: "Topology", arguments: Namespace, watch: Callable[["Relay"], None]) -> None:
+    from dasgd_node.cli.signals import leave_on_signals
+    from dasgd_node.node.presence import run_on_grpc
+    from dasgd_node.node.relay import Relay
+    from dasgd_node.transport.mesh import Mesh
+
+    leaving = leave_on_signals().is_set
+    mesh = Mesh(arguments.id, topology.links, topology.network.busy_timeout, leaving)
+    run_on_grpc(Relay(topology, arguments.out, mesh), topology, arguments.out, mesh, watch)
+    log.info("finished: the sites have saved their model, and a relay keeps none")
 
 
 def _train(

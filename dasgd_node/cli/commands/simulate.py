@@ -25,7 +25,7 @@ def run(arguments: Namespace) -> None:
 
     given = Given(start_from=arguments.start_from)
     setups = [
-        Setup(topology, peer, out, given, local_index=i) for i, peer in enumerate(topology.ids)
+        Setup(topology, peer, out, given, local_index=i) for i, peer in enumerate(topology.sites)
     ]
     with showing_progress() as show:
         summary = simulate(setups, leave_on_signals(), show)

@@ -28,6 +28,8 @@ CONTAINER_USER = 1000
 class Options:
     """The user's choices."""
 
+    # The peers that get a bundle. Without any, all do.
+    id: Sequence[str] = ()
     include: Sequence[str] = ()
     venv: str = "/opt/dasgd/venv"
     image: str | None = None
@@ -59,6 +61,12 @@ class Bundle:
     @property
     def name(self) -> str:
         return service_name(self.peer.id)
+
+    @property
+    def outcome(self) -> str:
+        if self.peer.is_relay:
+            return "it holds no model, and ends when the sites have theirs"
+        return f"the model will be in {RUNS}/{self.peer.id}"
 
     @property
     def wants_gpu(self) -> bool:

@@ -5,7 +5,6 @@ from typing import Any
 from dasgd_node.deploy.bundles.bundle import (
     CERTS,
     CONTAINER_USER,
-    RUNS,
     STOP_SECONDS,
     TASK,
     WRITABLE,
@@ -67,9 +66,7 @@ def steps(bundle: Bundle) -> dict[str, list[str]]:
         "Check, at the same time as the neighbours": [
             f"docker compose run --rm {bundle.name} {bundle.preflight}"
         ],
-        f"Start and follow; the model will be in {RUNS}/{bundle.peer.id}": [
-            "docker compose up -d && docker compose logs -f"
-        ],
+        f"Start and follow; {bundle.outcome}": ["docker compose up -d && docker compose logs -f"],
     }
 
 

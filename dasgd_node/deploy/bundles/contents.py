@@ -40,7 +40,7 @@ class Contents:
         self._topology, self._include = topology, include
         self._certs = _real(topology.resolve(topology.network.certs))
         self._owners: dict[Path, set[str]] = defaultdict(set)
-        for peer in topology.peers:
+        for peer in map(topology.peer, topology.sites):
             private = self._data_paths(peer) if _is_private(topology.data_of(peer)) else []
             for typed in [*private, *(self._included(peer, own=True))]:
                 self._owners[_real(topology.resolve(typed))].add(peer.id)
@@ -48,15 +48,18 @@ class Contents:
     def pack(self, peer: Peer, task: Path, document: dict[str, Any]) -> Packed:
         """Fill `task`, and point the paths in `document`, its topology, at what is there."""
         topology, packed = self._topology, Packed()
-        data = topology.data_of(peer)
         task.mkdir()
+        if peer.is_relay:
+            return packed
+        data = topology.data_of(peer)
         for file in sorted(self._modules(peer, packed)):
             self._copy(file, task / file.relative_to(topology.folder), peer)
         for typed in (*self._included(peer, own=True), *self._included(peer, own=False)):
             self._pack_included(typed, peer, task)
             packed.holds_data = True
         paths, weights = self._data_paths(peer), topology.model.weights
-        for section in (document["data"], *(p.get("data", {}) for p in document["peers"])):
+        sites = (entry for entry in document["peers"] if entry.get("data") != "none")
+        for section in (document["data"], *(entry.get("data", {}) for entry in sites)):
             section |= {key: _place(section[key]) for key in DATA_PATHS if key in section}
         if data.name in DOWNLOADED and not _present(topology, paths[0]):
             entry = document["peers"][topology.ids.index(peer.id)]
@@ -92,7 +95,7 @@ class Contents:
 
     def _included(self, peer: Peer, own: bool) -> list[str]:
         """What `include` names for this peer alone, or else for all."""
-        index = str(self._topology.ids.index(peer.id))
+        index = str(self._topology.seat(peer.id)[0])
         named = {t: t.replace("{id}", peer.id).replace("{index}", index) for t in self._include}
         return [filled for typed, filled in named.items() if (filled != typed) == own]
 

@@ -25,7 +25,8 @@ from dasgd_node.node.folder import storing
 from dasgd_node.topology.model import GIVEN
 from dasgd_node.topology.peers import Peer, is_loopback, split_address
 from dasgd_node.topology.schema import Topology
-from dasgd_node.transport.tls import Identity, fault
+from dasgd_node.transport.revocation import REVOKED, read_revoked, revoked_file
+from dasgd_node.transport.tls import Identity, fault, key_of
 
 KINDS = {"systemd": systemd, "compose": compose, "kubernetes": kubernetes}
 # Beside the bundles: the topology with the addresses that they use, for `status` and `stop`.
@@ -35,7 +36,7 @@ FIRST_PORT = 50051
 
 def write_bundles(topology: Topology, kind: str, out: Path, options: Options) -> list[str]:
     """Make `out`, with a folder a peer. Returns what the user must know."""
-    if GIVEN in (topology.model.name, *(topology.data_of(peer).name for peer in topology.peers)):
+    if GIVEN in (topology.model.name, *(data.name for data in topology.site_data)):
         raise InputError(
             f"`{GIVEN}` is for the Python API; name a factory, which a bundle can hold"
         )
@@ -62,8 +63,11 @@ def _fill(out: Path, topology: Topology, kind: str, options: Options) -> Iterato
         (out / OPERATOR_TOPOLOGY).write_text(as_yaml(_with_certs(common, str(certs))))
         yield f"{note} Give `dasgd status` and `stop` the {OPERATOR_TOPOLOGY} beside the bundles."
     contents = Contents(topology, options.include)
+    only = {topology.peer(peer).id for peer in options.id} or set(topology.ids)
     concerned: dict[str, list[str]] = {}
     for index, peer in enumerate(topology.peers):
+        if peer.id not in only:
+            continue
         folder, document = out / peer.id, _with_certs(common, f"../{CERTS}")
         folder.mkdir(mode=0o700)
         for part in WRITABLE:
@@ -95,11 +99,16 @@ def _with_certs(document: dict[str, Any], certs: str) -> dict[str, Any]:
 def _pack_identity(certs: Path, peer_id: str, target: Path) -> bool:
     """False if the key is not here, because it was made on the device."""
     authorities, chain = read_chain(certs / "ca.crt"), read_chain(certs / f"{peer_id}.crt")
-    if why := fault(chain[0], peer_id, authorities):
+    why, revoked = fault(chain[0], peer_id, authorities), read_revoked(certs / REVOKED)
+    if key_of(chain[0]) in revoked:
+        why = "its key is revoked; `dasgd certs` makes a new one"
+    if why:
         raise InputError(f"cannot use {certs / peer_id}.crt: {why}")
     target.mkdir(mode=0o700)
     write_chain(target / "ca.crt", authorities)
     write_chain(target / f"{peer_id}.crt", chain)
+    if revoked:
+        (target / REVOKED).write_bytes(revoked_file(revoked))
     if has_key := (certs / f"{peer_id}.key").exists():
         write_private(target / f"{peer_id}.key", Identity.load(certs, peer_id).key)
     return has_key

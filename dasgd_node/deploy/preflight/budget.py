@@ -124,7 +124,7 @@ def _load(topology: Topology) -> tuple[dict[str, Task], dict[str, str]]:
     tasks: dict[str, Task] = {}
     absent: dict[str, str] = {}
     read: set[Path] = set()
-    for peer in on_cpu:
+    for peer in map(topology.peer, topology.sites):
         data = topology.data_of(peer)
         path = topology.resolve(data.path or f"data/{data.name}")
         if len(tasks) >= MOST_LOADED:
@@ -148,8 +148,8 @@ def _planned(topology: Topology, privacy: Privacy, tasks: Mapping[str, Task]) ->
     values, people = learners[0].flat.size, list(spec.people.values())
     allocation, training = spec.allocation, topology.training
     # Peers that are not here count as the mean of those that are.
-    scale, mean = len(topology.ids) / len(tasks), round(sum(people) / len(people))
-    if absent := [peer for peer in topology.ids if peer not in tasks]:
+    scale, mean = len(topology.sites) / len(tasks), round(sum(people) / len(people))
+    if absent := [peer for peer in topology.sites if peer not in tasks]:
         tested = sum(len(one.samples.scored_people()) for one in learners if one.samples.has_test)
         people += [mean] * len(absent)
         limits = training.iterations, training.epochs
@@ -165,7 +165,7 @@ def _planned(topology: Topology, privacy: Privacy, tasks: Mapping[str, Task]) ->
 
 
 def _typical(topology: Topology, privacy: Privacy) -> Iterator[Line]:
-    public = all(topology.data_of(peer).is_public for peer in topology.peers)
+    public = all(data.is_public for data in topology.site_data)
     share, budget = 0 if public else INPUTS_SHARE + TARGETS_SHARE, _unrecorded(privacy)
     budget.spending = Spending(preprocessing=share / budget.whole_sigma**2)
     limits = topology.training.iterations, topology.training.epochs

@@ -11,14 +11,13 @@ from threading import Event
 import grpc
 
 from dasgd_node.deploy.preflight import Finding
-from dasgd_node.deploy.preflight.device import check_device
 from dasgd_node.errors import InputError, NetworkError
-from dasgd_node.node.agreement import shared_settings
 from dasgd_node.topology.peers import Peer
 from dasgd_node.topology.schema import Topology
 from dasgd_node.transport.channels import Trouble, diagnose
 from dasgd_node.transport.endpoint import listening_address
 from dasgd_node.transport.handshake import Handshake
+from dasgd_node.transport.membership import Membership
 from dasgd_node.transport.preflight import Contact, PreflightServer
 from dasgd_node.transport.tls import Identity
 
@@ -38,14 +37,14 @@ def preflight(topology: Topology, me: Peer, wait: float) -> Iterator[Finding]:
         identity = Identity.load(topology.resolve(topology.network.certs), me.id)
     except InputError as error:
         yield Finding.of("certificate", error)
-        yield from check_device(topology, me.id)
+        yield from _check_device(topology, me)
         yield Finding("neighbours", "not tried", "mend the certificate first")
         return
     ending = identity.expires - datetime.datetime.now(datetime.timezone.utc) < RENEW_WITHIN
     renew = f"renew it with `dasgd certs TOPOLOGY --renew --id {me.id}`" if ending else ""
     yield Finding("certificate", f"valid until {identity.expires:%Y-%m-%d}", renew)
 
-    neighbours = [topology.peer(peer) for peer in topology.weights.rows[me.id]]
+    neighbours = [topology.peer(peer) for peer in topology.links.rows[me.id]]
     with closing(PreflightServer(topology, me.id, identity)) as server:
         shapes: dict[str, str] = {}
         if (yield from _check_port(server, me)):
@@ -55,12 +54,22 @@ def preflight(topology: Topology, me: Peer, wait: float) -> Iterator[Finding]:
                 yield Finding(f"neighbour {peer.id}", "it dials the running node alone", mend)
             neighbours = [peer for peer in neighbours if peer.listen]
         else:
-            shapes = yield from check_device(topology, me.id)
-        server.handshake = Handshake(me.id, shared_settings(topology), shapes)
+            shapes = yield from _check_device(topology, me)
+        server.handshake = Handshake(me.id, Membership(topology, identity), shapes)
         if neighbours:
             names = ", ".join(peer.id for peer in neighbours)
             log.info("trying %s for up to %g s; each must run its node or this check", names, wait)
         yield from _check_neighbours(server, neighbours, wait)
+
+
+def _check_device(topology: Topology, me: Peer) -> Generator[Finding, None, dict[str, str]]:
+    if me.is_relay:
+        yield Finding("data and model", "none; it only passes sums on")
+        return {}
+    # A relay's machine may have no room for torch.
+    from dasgd_node.deploy.preflight.device import check_device
+
+    return (yield from check_device(topology, me.id))
 
 
 def _check_port(server: PreflightServer, me: Peer) -> Generator[Finding, None, bool]:

@@ -51,7 +51,7 @@ def check_device(topology: Topology, me: str) -> Generator[Finding, None, dict[s
             terms = _terms(topology, task, me)
         except InputError as error:
             # Under privacy, the classes of a factory's data are counted over all peers too.
-            shared = (from_files or privacy) and len(topology.peers) > 1
+            shared = (from_files or privacy) and len(topology.sites) > 1
             if not shared or (privacy and topology.data_of(topology.peer(me)).limit):
                 raise
             # Classes and columns are settled by all peers: one class at a site is no fault.
@@ -83,7 +83,7 @@ def check_device(topology: Topology, me: str) -> Generator[Finding, None, dict[s
 def _terms(topology: Topology, task: Task, me: str) -> DataSpec:
     if not topology.budget:
         return task.negotiate(Gate.alone(me))
-    if len(topology.peers) == 1:
+    if len(topology.sites) == 1:
         return dry_negotiation({me: task}, topology.budget)[0]
     with quiet(logging.WARNING):
         return dry_negotiation({me: task}, TRIAL_PRIVACY)[0]

@@ -71,6 +71,9 @@ class _RecordingPrivateGate(PrivateGate):
 
 def data_lines(topology: Topology, me: str) -> Iterator[str]:
     """The report. Raises InputError for whatever would stop this peer's node."""
+    if topology.peer(me).is_relay:
+        yield f"{me} has no data. It passes on what the sites send one another, and cannot read it."
+        return
     if topology.budget:
         task = dry_task(topology, me)
     else:
@@ -85,7 +88,7 @@ def data_lines(topology: Topology, me: str) -> Iterator[str]:
     try:
         _rehearse(topology, task, me, told)
     except TooLittle as error:
-        if len(topology.peers) == 1:
+        if len(topology.sites) == 1:
             raise
         unfinished = error
     level = f"with epsilon {topology.budget.epsilon:g}" if topology.budget else "to trusted peers"
@@ -108,7 +111,7 @@ def _rehearse(topology: Topology, task: Task, me: str, told: Told) -> None:
     if not topology.budget:
         task.negotiate(_RecordingGate(told, Group.alone(me)))
         return
-    privacy = topology.budget if len(topology.peers) == 1 else TRIAL_PRIVACY
+    privacy = topology.budget if len(topology.sites) == 1 else TRIAL_PRIVACY
     with quiet(logging.WARNING):
         dry_negotiation({me: task}, privacy, partial(_RecordingPrivateGate, told))
 

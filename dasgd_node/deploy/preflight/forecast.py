@@ -88,7 +88,7 @@ def _length(topology: Topology, spec: DataSpec, values: int) -> tuple[int, float
     training = topology.training
     if privacy := topology.budget:
         (people,) = spec.people.values()
-        limits, everyone = (training.iterations, training.epochs), [people] * len(topology.ids)
+        limits, everyone = (training.iterations, training.epochs), [people] * len(topology.sites)
         plan = _unrecorded(privacy).allocate(everyone, 0, values, *limits).training
         return plan.steps, plan.rate * people / min(people, TRIAL_PEOPLE), "as the plan would be"
     if budgets := list(filter(None, [training.iterations, spec.iterations(training.epochs or 0)])):

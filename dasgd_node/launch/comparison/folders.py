@@ -15,7 +15,7 @@ from dasgd_node.launch.comparison.cases import Variant
 from dasgd_node.launch.comparison.listing import LISTING, Listing
 from dasgd_node.launch.comparison.results import TABLE
 from dasgd_node.node.folder import CHECKPOINT, METRICS, SUMMARY, replace_json, storing
-from dasgd_node.transport.handshake import differences
+from dasgd_node.topology.agreement import differences
 
 SETTINGS = "settings.json"
 _STORED = TypeAdapter(dict[str, str])

@@ -53,7 +53,7 @@ class Result:
 
 
 def read_result(case: Variant, seed: int, folder: Path) -> Result:
-    paths = [folder / peer / SUMMARY for peer in case.topology.ids]
+    paths = [folder / peer / SUMMARY for peer in case.topology.sites]
     nodes = [_read(path) for path in paths if path.exists()]
     if (folder / SUMMARY).exists():
         figures: dict[str, Any] = {}

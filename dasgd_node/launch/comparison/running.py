@@ -115,7 +115,7 @@ def _run(run: Result, over_grpc: bool, leaving: threading.Event, watch: Watch | 
         if watch:
             watch(statuses)
 
-    if all((run.folder / peer / MODEL).exists() for peer in topology.ids):
+    if all((run.folder / peer / MODEL).exists() for peer in topology.sites):
         # An earlier call was killed between the last model and the summary.
         write_summary(topology, run.folder, seconds=0)
     elif over_grpc:
@@ -124,7 +124,7 @@ def _run(run: Result, over_grpc: bool, leaving: threading.Event, watch: Watch | 
         from dasgd_node.launch.simulation import simulate
         from dasgd_node.node.life import Setup
 
-        ids = enumerate(topology.ids)
+        ids = enumerate(topology.sites)
         simulate(
             [Setup(topology, peer, run.folder, local_index=i) for i, peer in ids], leave, attend
         )
@@ -138,7 +138,7 @@ def _try_loading(cases: Sequence[Variant], leaving: threading.Event) -> None:
     tried: set[str] = set()
     for case in cases:
         topology, training = case.topology, case.topology.training
-        for peer in topology.peers:
+        for peer in map(topology.peer, topology.sites):
             own = topology.data_of(peer), peer.device
             needs = repr((topology.model, training.functions, *own))
             if not (needs in tried or case is cases[0] or leaving.is_set()):

@@ -2,7 +2,9 @@
 
 import hashlib
 import json
+from collections.abc import Mapping
 
+from dasgd_node.topology.layout import Layout
 from dasgd_node.topology.schema import Topology
 
 # The rest of `model` and `data`, such as paths, may differ from device to device.
@@ -14,22 +16,22 @@ _DATA_KEYS = {
 }
 
 
-def shared_settings(topology: Topology) -> dict[str, str]:
-    """What neighbours compare. The quorum is not the run's, so a resume may lower it."""
-    return run_settings(topology) | {"network.quorum": str(topology.quorum)}
+def layout_settings(layout: Layout) -> dict[str, str]:
+    """What neighbours also compare, until the operator signs a list. It is not the run's."""
+    links = layout.links
+    edges = sorted(
+        (a, b, f"{weight:.12g}") for a, row in links.rows.items() for b, weight in row.items()
+    )
+    names = [f"{peer} (no data)" if peer in links.relays else peer for peer in layout.ids]
+    return {
+        "the topology's list of peers": _brief(names),
+        "the topology's weight matrix": _brief(edges),
+    }
 
 
 def run_settings(topology: Topology) -> dict[str, str]:
     """Dotted keys and their values as text. Addresses and deadlines are each device's own."""
-    edges = sorted(
-        (a, b, f"{weight:.12g}")
-        for a, row in topology.weights.rows.items()
-        for b, weight in row.items()
-    )
-    settings = {
-        "the topology's list of peers": _brief(topology.ids),
-        "the topology's weight matrix": _brief(edges),
-    }
+    settings: dict[str, str] = {}
     for section, values in (
         ("algorithm", topology.algorithm.model_dump()),
         ("training", topology.training.model_dump()),
@@ -42,6 +44,19 @@ def run_settings(topology: Topology) -> dict[str, str]:
     if topology.model.names_a_path:
         settings["model.name"] = "a folder"
     return settings
+
+
+def differences(
+    a: str, at_a: Mapping[str, str], b: str, at_b: Mapping[str, str], prefix: str = ""
+) -> str | None:
+    """The first few keys on which `a` and `b` differ, with both values."""
+    keys = [key for key in sorted({*at_a, *at_b}) if at_a.get(key) != at_b.get(key)]
+    told = [
+        f"{prefix}{key:.80} differs: {at_a.get(key, 'absent'):.80} at {a}, "
+        f"{at_b.get(key, 'absent'):.80} at {b}"
+        for key in keys[:3]
+    ]
+    return "; ".join(told) or None
 
 
 def _brief(value: object) -> str:
