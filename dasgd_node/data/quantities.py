@@ -199,8 +199,13 @@ def parse_dates(cells: Cells) -> np.ndarray:
 def _days(text: pa.Array, orders: tuple[str, ...]) -> np.ndarray:
     days = np.full(len(text), np.nan)
     for order in orders:
+        before_day = r"\w+-" * order.split("-").index("%d")
+        late = pc.match_substring_regex(text, rf"^{before_day}(29|3[01])(\D|$)")
         for time in _TIMES:
             if np.isnan(days).sum() > text.null_count:
-                seconds = pc.strptime(text, order + time, "s", error_is_null=True).cast(pa.int64())
+                read = pc.strptime(text, order + time, "s", error_is_null=True)
+                # Older releases of Arrow take 30 February for a day in March.
+                spilt = pc.and_(late, pc.less(pc.day(read), 29))
+                seconds = pc.if_else(spilt, None, read).cast(pa.int64())
                 days = np.fmax(days, seconds.to_numpy(zero_copy_only=False) / 86400)
     return days

@@ -29,7 +29,7 @@ _SECTIONS: dict[str, type[Section]] = {
     for name, field in Topology.model_fields.items()
     if get_origin(field.annotation) is not list
     for kind in get_args(field.annotation) or [field.annotation]
-    if isinstance(kind, type) and issubclass(kind, Section)
+    if not get_origin(kind) and isinstance(kind, type) and issubclass(kind, Section)
 }
 # Of each pair a topology has only one, so setting either takes the other's place.
 _RIVALS = (("graph", "edges"), ("name", "factory"))
