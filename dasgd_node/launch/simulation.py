@@ -1,8 +1,10 @@
 """Every peer as a thread of this process: the same nodes, with no sockets."""
 
+import gc
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -14,7 +16,21 @@ from dasgd_node.transport import node_pb2 as pb
 from dasgd_node.transport.memory import Switchboard
 from dasgd_node.transport.mesh import Mesh
 
-WATCH_SECONDS = 0.25
+# The pause between looks at the nodes: at least the first, and the second for each node.
+WATCH_SECONDS, WATCH_SECONDS_A_NODE = 0.25, 0.01
+# New objects between two of Python's garbage collections, for each node. It is Python's default.
+OBJECTS_A_NODE = 700
+
+
+@contextmanager
+def _collecting_as_for_one(nodes: int) -> Iterator[None]:
+    """A full collection walks every node's objects, so together they would spend most on that."""
+    before = gc.get_threshold()
+    gc.set_threshold(max(before[0], OBJECTS_A_NODE * nodes) if before[0] else 0)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*before)
 
 
 def simulate(
@@ -74,11 +90,12 @@ def simulate(
     for thread in threads:
         thread.start()
     try:
-        for thread in threads:
-            while thread.is_alive():
-                thread.join(WATCH_SECONDS)
-                if watch:
-                    watch([node.status() for node in nodes])
+        with _collecting_as_for_one(len(nodes)):
+            for thread in threads:
+                while thread.is_alive():
+                    thread.join(max(WATCH_SECONDS, WATCH_SECONDS_A_NODE * len(nodes)))
+                    if watch:
+                        watch([node.status() for node in nodes])
     finally:
         leave.set()
         for thread in threads:

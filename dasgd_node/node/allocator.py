@@ -1,6 +1,7 @@
 """The C allocator's settings. They matter only under glibc."""
 
 import ctypes
+import os
 import platform
 
 # From glibc's malloc.h.
@@ -14,6 +15,8 @@ def keep_freed_memory() -> None:
     time of a convolutional network's gradient.
     """
     if platform.libc_ver()[0] == "glibc":
+        # A vector over the threshold is mapped anew each time, which huge pages make far cheaper.
+        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(_MMAP_THRESHOLD, 32 << 20)
         mallopt(_TRIM_THRESHOLD, 256 << 20)

@@ -10,8 +10,9 @@ from dasgd_node.scores.arrays import Message
 from dasgd_node.scores.coefficients import MOST_TERMS, NEAR_OPTIMUM, Coefficients, Information
 from dasgd_node.scores.findings import Findings, Site, scored_on
 
-# In a larger network, a site tells no scores by class.
-MOST_DETAILED_SITES = 32
+# In a network larger than the first, a site tells no scores by class. Past the second it tells only
+# its means, since every peer stores what every site has told.
+MOST_DETAILED_SITES, MOST_CARDS = 32, 128
 
 
 class Evidence(Message):
@@ -45,7 +46,7 @@ class Evidence(Message):
 
 
 def to_tell(site: Site, members: int) -> Site:
-    card = site.card and site.card.brief()
+    card = site.card.brief() if site.card and members <= MOST_CARDS else None
     if card and members > MOST_DETAILED_SITES:
         card = card.model_copy(update={"parts": [], "confusion": None})
     return site.model_copy(update={"card": card})

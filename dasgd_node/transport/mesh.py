@@ -86,6 +86,8 @@ class Mesh:
         self.on_call: Callable[[pb.Call], None] = lambda call: None
         self.on_list: Callable[[], None] = lambda: None
         self.changed = threading.Condition(lock)
+        # Simulated peers share a lock, which hundreds of them would keep busy by waking up.
+        self._poll_seconds = _POLL_SECONDS * max(1, len(declared.rows) / 32 if lock else 1)
         self._busy_timeout = busy_timeout
         self._roster = Roster(me, declared)
         self._list = b""
@@ -289,7 +291,7 @@ class Mesh:
                 # A hung node withdraws by itself after one busy_timeout. This is the backstop.
                 if waited > 2 * self._busy_timeout:
                     self.ban(peer, f"sent nothing of use for {waited:.0f} s")
-                self._wait(_POLL_SECONDS)
+                self._wait(self._poll_seconds)
 
     def idle(self, seconds: float, view: int | None = None) -> bool:
         """Wait out `seconds`. True if the node must leave, or `view` ended, before that."""
@@ -298,7 +300,7 @@ class Mesh:
             while not self.leaving() and view in (None, self._roster.view):
                 if (left := deadline - time.monotonic()) <= 0:
                     return False
-                self._wait(min(left, _POLL_SECONDS))
+                self._wait(min(left, self._poll_seconds))
             return True
 
     def _wait(self, seconds: float) -> None:

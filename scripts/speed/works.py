@@ -24,7 +24,7 @@ class Work:
 WORKS = {
     work.data: work
     for work in (
-        Work("mnist", "mnist-cnn", 0.975, 0.3, 0.03, 0.75, 1.25, 2),
+        Work("mnist", "mnist-cnn", 0.975, 0.3, 0.03, 1.25, 2, 2.5),
         Work("cifar10", "cifar10-cnn", 0.78, 0.03, 0.01, 1, 1.5, 2.5),
         # No constant of dasgd's default method was chosen on this one.
         Work("fashion-mnist", "mlp", 0.88, 0.01, 0.003, 2, 3, 3),
