@@ -137,7 +137,8 @@ class Mesh:
             if older := self._connections.get(peer):
                 older.link.close()
             self._connections[peer] = connection
-            self._announce_with_list([connection])
+            self._roster.announce(self._connections, self._shunned())
+            self._tell_all([connection])
             return connection
 
     def detach(self, connection: Connection, reason: str) -> None:
@@ -346,17 +347,16 @@ class Mesh:
             signed, me, identity = membership.current, self.me, membership.identity
             self.declared, self._list = signed.peers.layout.links, signed.raw
             self._roster.relist(self.declared, signed.edition)
-            # Also to those that it drops: they may be the only way to the others.
-            for connection in self._connections.values():
-                self._send(connection, [pb.Frame(list=signed.raw).SerializeToString()])
             reason = membership.shuts_out(me, identity.own_key if identity else "", in_run=True)
             if me not in self.declared.rows:
                 reason = reason or f"{me} is not on list {signed.peers.number} of the peers"
             elif self.is_relay != (me in self.declared.relays):
                 reason = f"list {signed.peers.number} and this file differ on whether {me} has data"
             self.expelled = self.expelled or reason
-            self._drop_unlisted()
-            self._announce_with_list(list(self._connections.values()))
+            # The list alone makes a new view, so only a peer that loses a link need report.
+            if self._drop_unlisted():
+                self._roster.announce(self._connections, self._shunned())
+            self._tell_all(list(self._connections.values()))
             known = self.declared.rows
             self._trouble = {peer: why for peer, why in self._trouble.items() if peer in known}
         self.on_list()
@@ -366,14 +366,17 @@ class Mesh:
         revoked = identity and connection.key in identity.revoked
         return connection.peer in self.neighbours and not revoked
 
-    def _drop_unlisted(self) -> None:
-        for connection in list(self._connections.values()):
-            if not self._admits(connection):
-                del self._connections[connection.peer]
+    def _drop_unlisted(self) -> bool:
+        dropped = [held for held in self._connections.values() if not self._admits(held)]
+        for connection in dropped:
+            del self._connections[connection.peer]
+            self._trouble.pop(connection.peer, None)
+            if connection.peer in self.neighbours:
                 self._trouble[connection.peer] = "its key was revoked"
-                if connection.peer not in self.neighbours:
-                    del self._trouble[connection.peer]
-                connection.link.close(flush=True)
+            # It may be the list's only way to the others.
+            self._send(connection, [pb.Frame(list=self._list).SerializeToString()])
+            connection.link.close(flush=True)
+        return bool(dropped)
 
     def _shunned(self) -> list[str]:
         return sorted(self._bans) if self.declared.relays else []
@@ -382,13 +385,11 @@ class Mesh:
         report = self._roster.announce(self._connections, self._shunned())
         self._spread(wire.report_frame([report]))
 
-    def _announce_with_list(self, told: list[Connection]) -> None:
-        """The neighbours in `told` get all that this peer knows, the list first."""
-        report = self._roster.announce(self._connections, self._shunned())
+    def _tell_all(self, told: list[Connection]) -> None:
+        """The neighbours in `told` get the list and all reports, and the rest this peer's own."""
         everything = pb.Frame(list=self._list, reports=self._roster.reports.values())
-        self._spread(
-            wire.report_frame([report]), dict.fromkeys(told, everything.SerializeToString())
-        )
+        instead = dict.fromkeys(told, everything.SerializeToString())
+        self._spread(wire.report_frame([self.report()]), instead)
 
     def _spread(self, news: bytes, instead: Mapping[Connection, bytes] | None = None) -> None:
         self._inboxes.clear()
