@@ -85,5 +85,7 @@ def test_init_and_deploy_write_the_layout_for_sites_that_only_dial_out(tmp_path,
     bundles = tmp_path / "bundles" / "compose"
     assert {bundle.name for bundle in bundles.glob("[!.]*")} == {hub, "north"}
     assert os.listdir(bundles / hub / "task") == ["topology.yaml"]
+    told = {peer: (bundles / peer / "README.txt").read_text() for peer in (hub, "north")}
+    assert ("Take the model" in told[hub], "Take the model" in told["north"]) == (False, True)
     assert read_revoked(bundles / hub / "certs" / "revoked.json") == {lost}
     assert Certificates(bundles / "north" / "certs").key("north") != lost

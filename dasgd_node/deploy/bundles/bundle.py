@@ -63,12 +63,6 @@ class Bundle:
         return service_name(self.peer.id)
 
     @property
-    def outcome(self) -> str:
-        if self.peer.is_relay:
-            return "it holds no model, and ends when the sites have theirs"
-        return f"the model will be in {RUNS}/{self.peer.id}"
-
-    @property
     def wants_gpu(self) -> bool:
         return self.peer.device.startswith("cuda")
 

@@ -5,6 +5,7 @@ from typing import Any
 from dasgd_node.deploy.bundles.bundle import (
     CERTS,
     CONTAINER_USER,
+    RUNS,
     STOP_SECONDS,
     TASK,
     WRITABLE,
@@ -66,7 +67,8 @@ def steps(bundle: Bundle) -> dict[str, list[str]]:
         "Check, at the same time as the neighbours": [
             f"docker compose run --rm {bundle.name} {bundle.preflight}"
         ],
-        f"Start and follow; {bundle.outcome}": ["docker compose up -d && docker compose logs -f"],
+        "Start and follow": ["docker compose up -d && docker compose logs -f"],
+        "Take the model": [f"cp -r {RUNS}/{bundle.peer.id} ."],
     }
 
 

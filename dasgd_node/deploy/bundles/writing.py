@@ -116,6 +116,9 @@ def _pack_identity(certs: Path, peer_id: str, target: Path) -> bool:
 
 def _readme(bundle: Bundle, notes: list[str], steps: dict[str, list[str]]) -> str:
     parts = [f"The bundle of {bundle.peer.id}. Give it to that device alone."]
+    if bundle.peer.is_relay:
+        notes = [*notes, "a relay keeps no model, and ends once the sites have theirs"]
+        steps = {title: commands for title, commands in steps.items() if title != "Take the model"}
     parts += [f"Note: {note}." for note in notes]
     parts += ["\n    ".join([f"{title}:", *commands]) for title, commands in steps.items()]
     return "\n\n".join(parts) + "\n"
