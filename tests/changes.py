@@ -64,6 +64,13 @@ class Changing:
         for mesh in list(self._meshes.values()):
             self.plug(mesh)
 
+    def plug(self, mesh):
+        """Those with a newer list dial it too, though it may not know of them yet."""
+        super().plug(mesh)
+        for other in list(self._meshes.values()):
+            if mesh.me in other.neighbours:
+                self.connect(other.me, mesh.me)
+
     def connect(self, a, b):
         """As a handshake does, this first hands the newer list to the end that lacks it."""
 

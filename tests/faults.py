@@ -93,7 +93,7 @@ class Network(Switchboard):
         self.hit = set()
         self._events, self._last_event, self._awaited = deque(events), 0, None
         self._running, self._blocked, self._spoilt = {}, set(), set()
-        self._timed, self._held = timed, {}
+        self._timed, self._held, self._trained = timed, {}, False
 
     @staticmethod
     def parsed(document, out):
@@ -112,7 +112,9 @@ class Network(Switchboard):
             assert time.monotonic() < deadline, f"hung with {list(self._events)} to come"
             time.sleep(STALL_SECONDS if self._events else 0.005)
             with self.lock:
-                if self.frames == seen > 0 and self._events:
+                # On a busy machine, the start can look like a stall.
+                starting = self._awaited == "training" and not self._trained
+                if self.frames == seen > 0 and self._events and not starting:
                     self._next_event()
                 seen = self.frames
         return self
@@ -179,6 +181,7 @@ class Network(Switchboard):
 
     def after_commit(self, peer, replica):
         state = replica.state
+        self._trained |= state.progress.iteration > 0 or state.ledger.finished
         if replica.in_step(state):
             x = state.iterate.x.numpy().tobytes()
             self.compared += (commit := (state.ledger.view, state.ledger.commits)) in self._held

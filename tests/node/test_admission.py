@@ -147,17 +147,15 @@ def test_a_newcomer_is_told_how_its_data_does_not_fit(tmp_path, caplog):
     assert len({path.read_bytes() for path in tmp_path.glob("out/*/model.json")}) == 1
 
 
-def test_under_privacy_a_newcomer_may_not_hold_the_people_of_another_site(tmp_path):
+@pytest.mark.parametrize("name", ["file", pytest.param("set", marks=pytest.mark.long)])
+def test_under_privacy_a_newcomer_may_not_hold_the_people_of_another_site(tmp_path, name):
     table(tmp_path / "all.csv", 0)
     data = {"name": "csv", "target": "label", "path": "all.csv", "classes": ["big", "small"]}
-    for name, sections, told in (
-        ("file", {"data": data}, "the sites split one file"),
-        ("set", {"data": "digits"}, "the shares overlap"),
-    ):
-        sections |= {"privacy": {"epsilon": 3}, "training": {"iterations": 30}}
-        paused(ring(2, **sections), tmp_path / name, folder=tmp_path)
-        with pytest.raises(InputError, match=f"n2: .*{told}"):
-            simulated(ring(3, **sections), tmp_path / name, folder=tmp_path)
+    data, told = (data, "split one file") if name == "file" else ("digits", "the shares overlap")
+    sections = {"data": data, "privacy": {"epsilon": 3}, "training": {"iterations": 30}}
+    paused(ring(2, **sections), tmp_path / "out", folder=tmp_path)
+    with pytest.raises(InputError, match=f"n2: .*{told}"):
+        simulated(ring(3, **sections), tmp_path / "out", folder=tmp_path)
 
 
 @pytest.mark.parametrize("wiped", [False, True])
