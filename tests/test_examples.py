@@ -1,4 +1,4 @@
-"""The examples run, and learn."""
+"""The examples run, and learn. test_tutorials.py runs those that have a tutorial."""
 
 import runpy
 import shutil
@@ -38,6 +38,7 @@ def test_tabular_sites(example, tmp_path):
     assert dasgd_node.predict("out/coast", "data/new.csv") == truth[1:6]
 
 
+@pytest.mark.long
 def test_image_folders_that_lack_classes_end_within_a_point_of_scikit_learn(example, tmp_path):
     def pixels(pattern):
         files = sorted(tmp_path.glob(f"data/{pattern}/*/*.png"))
@@ -45,7 +46,9 @@ def test_image_folders_that_lack_classes_end_within_a_point_of_scikit_learn(exam
         return images, [file.parent.name for file in files]
 
     example("image_folders", "make_data.py")
-    dasgd_node.simulate(topology="topology.yaml", out="out")
+    cameras = [{"id": name, "data": {"path": f"data/{name}"}} for name in ("door", "gate", "yard")]
+    settings = {"graph": "ring", "traffic": "auto", "epochs": 8, "batch_size": 16}
+    dasgd_node.simulate(topology="topology.yaml", out="out", peers=cameras, **settings)
     images, truth = pixels("test")
     theirs = MLPClassifier(random_state=0, max_iter=600).fit(*pixels("[dgy]*")).score(images, truth)
     ours = np.mean(np.array(dasgd_node.predict("out/door", "data/test")) == truth)
@@ -73,10 +76,3 @@ def test_text(example, capsys):
     printed = capsys.readouterr().out
     assert "accuracy 100.0%" in printed
     assert "lovely: liked" in printed and "broken: disliked" in printed
-
-
-def test_a_pretrained_model_by_name_sorts_phrases_that_it_was_not_trained_on(example, tmp_path):
-    example("pretrained_text", "make_data.py")
-    dasgd_node.simulate(topology="classifier.yaml", out="out", epochs=2)
-    assert summary(tmp_path / "out")["test_accuracy"] >= 0.8
-    assert dasgd_node.predict("out/west", "data/new.csv") == ["billing", "delivery"]

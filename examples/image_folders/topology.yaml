@@ -1,9 +1,11 @@
-# Run `python make_data.py` first.
+# Run `python make_data.py` first. docs/cameras.md explains this file.
 peers:
-  - {id: door, data: {path: data/door}}   # digits 0 to 6
-  - {id: gate, data: {path: data/gate}}   # 3 to 9
-  - {id: yard, data: {path: data/yard}}   # 0 to 2 and 7 to 9
-graph: ring
+  - {id: hub, address: "127.0.0.1:50051", data: none}
+  - {id: door, listen: false, data: {path: data/door}}
+  - {id: gate, listen: false, data: {path: data/gate}}
+graph: star
 model: cnn
 data: {name: image-folder, test: data/test, channels: 1}
-training: {epochs: 8, batch_size: 16}
+training: {epochs: 1000}
+network: {traffic: low}
+privacy: trusted
