@@ -100,9 +100,13 @@ class Reader:
 @pytest.fixture
 def tutorial(tmp_path, monkeypatch):
     """Opens a page, in a copy of the folder that it tells its reader to enter."""
-    leaving = threading.Event()
-    monkeypatch.setattr("signal.signal", lambda *_: None)
-    monkeypatch.setattr("dasgd_node.cli.signals.leave_on_signals", lambda: leaving)
+    interrupts = []
+
+    def leave_on_signals():
+        interrupts.append(leaving := threading.Event())
+        return leaving
+
+    monkeypatch.setattr("dasgd_node.cli.signals.leave_on_signals", leave_on_signals)
 
     def open_page(page):
         reader = Reader(page, pool)
@@ -118,7 +122,8 @@ def tutorial(tmp_path, monkeypatch):
     threads = torch.get_num_threads()
     with ThreadPoolExecutor(8) as pool:
         yield open_page
-        leaving.set()
+        for leaving in interrupts:
+            leaving.set()
     torch.set_num_threads(threads)
 
 
