@@ -108,8 +108,8 @@ class Evaluator:
         share = min(learner.samples.batch_size / batch, 1) if batch else 1
         least, most = INTERIM_TEST_SAMPLES
         affordable = self._interval() * batch // TRAINED_FOR_EACH_TESTED if batch else most
-        count = min(max(affordable, least), most) if iteration else FIRST_TEST_SAMPLES
-        tests = learner.samples.test(count, share)
+        wanted = min(max(affordable, least), most) if iteration else FIRST_TEST_SAMPLES
+        tests = learner.samples.test(wanted, share)
         held: Evaluated | None = None
         tested: Evaluated | None = None
         average, first = self._replica.method.average(state.iterate), state.recovery.first_losses

@@ -1,5 +1,6 @@
 """Time dasgd beside Flower, DistributedDataParallel and NVFlare, on an idle Linux machine.
 
+    pip install -e '.[bench]'
     python -m venv build/peers && build/peers/bin/pip install -r scripts/speed/requirements.txt
     python -m scripts.speed all tables figure
 

@@ -55,7 +55,7 @@ def dry_negotiation(
     errors: list[Exception] = []
 
     def negotiate(mesh: Mesh) -> tuple[DataSpec, Budget] | None:
-        budget = _unrecorded(privacy)
+        budget = unrecorded(privacy)
         with board.lock:
             try:
                 return tasks[mesh.me].negotiate(gate(Group(mesh), budget, None)), budget
@@ -166,7 +166,7 @@ def _planned(topology: Topology, privacy: Privacy, tasks: Mapping[str, Task]) ->
 
 def _typical(topology: Topology, privacy: Privacy) -> Iterator[Line]:
     public = all(data.is_public for data in topology.site_data)
-    share, budget = 0 if public else INPUTS_SHARE + TARGETS_SHARE, _unrecorded(privacy)
+    share, budget = 0 if public else INPUTS_SHARE + TARGETS_SHARE, unrecorded(privacy)
     budget.spending = Spending(preprocessing=share / budget.whole_sigma**2)
     limits = topology.training.iterations, topology.training.epochs
     for people in TYPICAL_PEOPLE:
@@ -184,5 +184,5 @@ def _described(plan: Plan, trained: float) -> str:
     )
 
 
-def _unrecorded(privacy: Privacy) -> Budget:
+def unrecorded(privacy: Privacy) -> Budget:
     return Budget(privacy, Spending(), lambda _: None)

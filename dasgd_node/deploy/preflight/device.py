@@ -41,14 +41,12 @@ def check_device(topology: Topology, me: str) -> Generator[Finding, None, dict[s
     if privacy := topology.budget:
         yield _tally_folder()
     try:
+        task = trial_task(topology, me)
         if privacy:
-            task = dry_task(topology, me)
             yield Finding("tally", tally_of(task, privacy) or "nothing is spent on this data yet")
-        else:
-            task = Task(alone(topology, me) if from_files else topology, me, Given(), 0)
         shapes = dict(task.shapes)
         try:
-            terms = _terms(topology, task, me)
+            terms = trial_spec(topology, task, me)
         except InputError as error:
             # Under privacy, the classes of a factory's data are counted over all peers too.
             shared = (from_files or privacy) and len(topology.sites) > 1
@@ -62,7 +60,7 @@ def check_device(topology: Topology, me: str) -> Generator[Finding, None, dict[s
         yield Finding("data", f"{terms.samples[me]:,} training samples")
         learner = task.learner(terms)
         x = learner.flat.read()
-        what, take_gradient = _trial(learner, x)
+        what, take_gradient = trial_gradient(learner, x)
         take_gradient(0)
         began = time.perf_counter()
         gradient = take_gradient(1)
@@ -80,7 +78,14 @@ def check_device(topology: Topology, me: str) -> Generator[Finding, None, dict[s
     return shapes
 
 
-def _terms(topology: Topology, task: Task, me: str) -> DataSpec:
+def trial_task(topology: Topology, me: str) -> Task:
+    if topology.budget:
+        return dry_task(topology, me)
+    from_files = topology.data_of(topology.peer(me)).name in FILE_KINDS
+    return Task(alone(topology, me) if from_files else topology, me, Given(), 0)
+
+
+def trial_spec(topology: Topology, task: Task, me: str) -> DataSpec:
     if not topology.budget:
         return task.negotiate(Gate.alone(me))
     if len(topology.sites) == 1:
@@ -89,7 +94,7 @@ def _terms(topology: Topology, task: Task, me: str) -> DataSpec:
         return dry_negotiation({me: task}, TRIAL_PRIVACY)[0]
 
 
-def _trial(learner: Learner, x: torch.Tensor) -> tuple[str, Callable[[int], torch.Tensor]]:
+def trial_gradient(learner: Learner, x: torch.Tensor) -> tuple[str, Callable[[int], torch.Tensor]]:
     """The kind of gradient that the run takes, and a function from an iteration to one."""
     if not learner.spec.private:
         return "a gradient", lambda iteration: learner.gradient(x, iteration)[0]

@@ -10,11 +10,14 @@ from statistics import median
 import torch
 
 from dasgd_node.data.spec import DataSpec
-from dasgd_node.deploy.preflight.budget import Line, _unrecorded, dry_task, quiet
-from dasgd_node.deploy.preflight.device import TRIAL_PEOPLE, _terms, _trial, alone
-from dasgd_node.objective.task import Given, Task
+from dasgd_node.deploy.preflight.budget import Line, quiet, unrecorded
+from dasgd_node.deploy.preflight.device import (
+    TRIAL_PEOPLE,
+    trial_gradient,
+    trial_spec,
+    trial_task,
+)
 from dasgd_node.optim.pace import EXCHANGES_AN_EPOCH, Timing, choose_pace, link_bytes
-from dasgd_node.topology.data import FILE_KINDS
 from dasgd_node.topology.overview import copies_an_iteration
 from dasgd_node.topology.schema import Topology
 
@@ -43,11 +46,11 @@ def forecast_lines(topology: Topology, me: str, link: Link) -> Iterator[Line]:
     """Facts by heading, as if every peer had the data and the processor of `me`."""
     with quiet(logging.WARNING):
         task = trial_task(topology, me)
-        learner = task.learner(spec := _terms(topology, task, me))
+        learner = task.learner(spec := trial_spec(topology, task, me))
     if spec.batch_size:
         spec = spec.model_copy(update={"batch_size": learner.samples.batch_size})
     x = learner.flat.read()
-    what, take_gradient = _trial(learner, x)
+    what, take_gradient = trial_gradient(learner, x)
     laps = []
     for iteration in range(TIMED_GRADIENTS):
         began = time.perf_counter()
@@ -76,20 +79,13 @@ def forecast_lines(topology: Topology, me: str, link: Link) -> Iterator[Line]:
     )
 
 
-def trial_task(topology: Topology, me: str) -> Task:
-    if topology.budget:
-        return dry_task(topology, me)
-    from_files = topology.data_of(topology.peer(me)).name in FILE_KINDS
-    return Task(alone(topology, me) if from_files else topology, me, Given(), 0)
-
-
 def _length(topology: Topology, spec: DataSpec, values: int) -> tuple[int, float, str]:
     """The iterations, how many trial gradients each is worth, and what they rest on."""
     training = topology.training
     if privacy := topology.budget:
         (people,) = spec.people.values()
         limits, everyone = (training.iterations, training.epochs), [people] * len(topology.sites)
-        plan = _unrecorded(privacy).allocate(everyone, 0, values, *limits).training
+        plan = unrecorded(privacy).allocate(everyone, 0, values, *limits).training
         return plan.steps, plan.rate * people / min(people, TRIAL_PEOPLE), "as the plan would be"
     if budgets := list(filter(None, [training.iterations, spec.iterations(training.epochs or 0)])):
         return min(budgets), 1, "which is the budget"
