@@ -151,6 +151,8 @@ def test_cameras_meet_at_a_relay_and_one_joins_while_they_train(tutorial):
     assert (ended["stop_reason"], ended["pace"]["bits"]) == ("stopped", 3)
     assert set(ended["took_part"]) == {"door", "gate", "yard"}
     assert ended["test_accuracy"] > 0.9
+    # All three hold the test set, and each of its pictures counts once.
+    assert ended["test_samples"] == len(list(Path("data/test").glob("*/*.png")))
     assert not Path("data/yard/4").exists()
     assert predicted(run / "yard", "data/test/4/100.png")[0]["prediction"] == "4"
 

@@ -1,7 +1,6 @@
 """What CSV files, image folders and .npz files have in common: classes, and who trains on what."""
 
 import logging
-from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -27,6 +26,8 @@ from dasgd_node.topology.schema import Topology
 
 log = logging.getLogger("dasgd")
 
+# A place among the holders of a test set that lies past its last row.
+_NO_SHARE = 2**62, 1
 _SAME_EVERYWHERE = (
     *("name", "task", "group", "match_case", "image_size", "channels"),
     *("partition", "alpha", "limit"),
@@ -265,9 +266,17 @@ class FileSource(Source, Generic[Content, Encoding]):
         """In the training and in the test content. A late site splits what the founders split."""
         if self.peer_id in (sites := preprocessing["sites"]):
             return [self._place(sites, firsts) for firsts in preprocessing["copies"]]
-        holders = Counter(d for both in preprocessing.get("digests", {}).values() for d in both)
-        seat, parts = self.topology.seat(self.peer_id), (self.train, self.test)
-        return [seat if part and holders[part.digest] > 1 else (0, 1) for part in parts]
+        digests = preprocessing.get("digests", {})
+        split = sum(self.train.digest in both for both in digests.values()) > 1
+        place = self.topology.seat(self.peer_id) if split else (0, 1)
+        holders = [peer for peer in digests if self.test and self.test.digest == digests[peer][1]]
+        if not holders:
+            return [place, (0, 1)]
+        # The founders score every row of it, so only one that has left can hand its share on.
+        gone = [peer for peer in holders if peer not in self.topology.sites]
+        late = [peer for peer in self.topology.sites if peer not in sites]
+        heir_to = dict(zip(late, gone, strict=False)).get(self.peer_id)
+        return [place, (holders.index(heir_to), len(holders)) if heir_to else _NO_SHARE]
 
     def _place(self, sites: list[str], firsts: list[int]) -> tuple[int, int]:
         """This peer's number among those that hold the same content, and how many do."""

@@ -22,8 +22,10 @@ def overview(topology: Topology) -> dict[str, str]:
     """Facts by heading."""
     weights = topology.weights
     degrees = [len(row) for row in weights.rows.values()]
+    peers = f"{len(degrees)} peer{'s' * (len(degrees) > 1)}"
+    edges = f"{sum(degrees) // 2} edge{'s' * (sum(degrees) != 2)}"
     return {
-        "graph": f"{len(degrees)} peers, {sum(degrees) // 2} edges, diameter {weights.diameter}",
+        "graph": f"{peers}, {edges}, diameter {weights.diameter}",
         **({"relays": _relays(topology)} if topology.links.relays else {}),
         "spectral gap": f"{1 - weights.rho:.4g} (rho = {weights.rho:.4g})",
         "mixing": f"{topology.algorithm.name}: {_mixing(topology)}",
@@ -79,7 +81,10 @@ def _traffic(topology: Topology, degrees: list[int]) -> str:
         sent = f"{most:.3g} model copies an iteration: {most * megabytes:.3g} {unit}"
         return f"the busiest peer sends {sent}"
     mean = 2 * (len(degrees) - 1) / len(degrees)
+    if topology.network.traffic == "low":
+        return "3 bits a value, every few iterations; `--link RATE` forecasts the bytes"
+    copies = "copy" if mean == 1 else "copies"
     return (
-        f"a peer sends {mean:.3g} model copies an iteration on average, and none over {most:.3g}: "
-        f"{mean * megabytes:.3g} {unit}, or less if rounded"
+        f"a peer sends {mean:.3g} model {copies} an iteration on average, "
+        f"and none over {most:.3g}: {mean * megabytes:.3g} {unit}, or less if rounded"
     )

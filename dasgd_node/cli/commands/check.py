@@ -80,7 +80,7 @@ def run(arguments: Namespace) -> None:
 
         from dasgd_node.deploy.preflight.forecast import Link, forecast_lines
 
-        peer = me.id if me else topology.ids[0]
+        peer = me.id if me else topology.sites[0]
         for heading, fact in forecast_lines(topology, peer, Link(*arguments.link)):
             print(f"  {heading:<13} {fact}", flush=True)
     if me and arguments.data:

@@ -22,5 +22,5 @@ def run(arguments: Namespace) -> None:
     print(f"Asked {', '.join(told)} to stop.")
     for peer, reply in replies.items():
         if isinstance(reply, str):
-            print(f"{peer} hears of it only if it is linked to them ({printable(reply)}).")
+            print(f"{peer} was not asked ({printable(reply)}); its links pass the request on.")
     print("The network settles, saves its model and exits; `dasgd status --watch` follows it.")

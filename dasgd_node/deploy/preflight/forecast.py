@@ -77,6 +77,9 @@ def forecast_lines(topology: Topology, me: str, link: Link) -> Iterator[Line]:
         "forecast",
         f"{whole} for {iterations:,} iterations, {basis}; {_span(waiting)} of it on the links",
     )
+    if exchange.every > 1:
+        most = _bytes(iterations * exchange.sent)
+        yield "at most", f"{most} a peer, if the peers' data differ too much for local steps"
 
 
 def _length(topology: Topology, spec: DataSpec, values: int) -> tuple[int, float, str]:
