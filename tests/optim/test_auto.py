@@ -93,7 +93,8 @@ def test_probing_is_sparse_and_ends_with_settling(tmp_path):
         return Given(model)
 
     simulated(ring(1, **problems.line(batch_size=8, iterations=240)), tmp_path, given)
-    probes = 40 + (120 - 40) // 8
+    # Nine raise the stepsize to its ceiling, where it stays until the run settles.
+    probes = 9 + 120 // 16
     # Line 1 and the final score take one gradient each.
     assert sum(calls) == 240 + probes + 2
     assert summary(tmp_path / "n0")["stop_reason"] == "budget"
