@@ -21,7 +21,9 @@ def draw_race(bench: Bench) -> Path:
         for axes, work in zip(panels, WORKS.values(), strict=True):
             for system in (OURS, LOW, FLOWER, DDP):
                 row = sides[work.data, system]
-                axes.plot(row["seconds"], row["bytes"] / 1e6, "o", markersize=8, label=system)
+                # An arrow marks a side that was stopped short of the target.
+                marker = "o" if row["reached"] else ">"
+                axes.plot(row["seconds"], row["bytes"] / 1e6, marker, markersize=8, label=system)
             title = f"{TITLES[work.data]} to {100 * work.target:g}%"
             axes.set(title=title, xlabel="Seconds since the launch", yscale="log")
             axes.set_xlim(0, 1.05 * axes.get_xlim()[1])

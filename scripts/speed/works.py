@@ -25,8 +25,8 @@ WORKS = {
     work.data: work
     for work in (
         Work("mnist", "mnist-cnn", 0.975, 0.3, 0.03, 1.25, 2, 2.5),
-        Work("cifar10", "cifar10-cnn", 0.78, 0.03, 0.01, 1.25, 2, 2.5),
+        Work("cifar10", "cifar10-cnn", 0.78, 0.03, 0.01, 1.25, 2, 2),
         # No constant of dasgd's default method was chosen on this one.
-        Work("fashion-mnist", "mlp", 0.88, 0.01, 0.003, 1, 2, 2),
+        Work("fashion-mnist", "mlp", 0.88, 0.01, 0.003, 1, 2.5, 4),
     )
 }
