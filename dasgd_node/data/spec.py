@@ -143,6 +143,10 @@ class DataSpec(BaseModel):
         """The iterations that `epochs` take, with `epochs` read as the decimal that was typed."""
         return math.ceil(Fraction(str(epochs)) * self._epoch)
 
+    def most_iterations(self, iterations: int | None, epochs: float | None) -> int | None:
+        """The lower of the two budgets, if either is set."""
+        return min(filter(None, [iterations, self.iterations(epochs or 0)]), default=None)
+
     @property
     def _epoch(self) -> Fraction:
         """Exact, since peers would stop at different iterations if their rounding differed."""

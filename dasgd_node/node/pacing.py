@@ -124,7 +124,7 @@ class Pacer:
         if (bits, steps) != (pace.bits, pace.local_steps) and (
             steps > 1 or bits < 16 or self._count
         ):
-            self._tell(chosen.describe())
+            self._tell(f"exchanging {chosen.describe()}")
         if len(self._laps) >= LEAST_EVIDENCE:
             self._fit_batch(state, timings)
         return chosen

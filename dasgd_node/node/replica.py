@@ -79,8 +79,7 @@ class Replica:
                 learner.flat.frozen.tensors.values(),
             )
         )
-        iterations, epochs = self.training.iterations, self.training.epochs
-        budget = min(filter(None, [iterations, spec.iterations(epochs or 0)]), default=None)
+        budget = spec.most_iterations(self.training.iterations, self.training.epochs)
         budget = plan.steps if plan else budget
         self.stopping = Stopping(settings.tau, topology.settles, full_batch, budget, spec.epoch)
         x = learner.flat.read()

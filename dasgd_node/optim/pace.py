@@ -63,7 +63,7 @@ class Pace:
 
     def describe(self) -> str:
         often = "iteration" if self.local_steps == 1 else f"{self.local_steps} iterations"
-        return f"exchanging {self.bits}-bit values every {often}"
+        return f"{self.bits}-bit values every {often}"
 
 
 def link_bytes(values: int, bits: int, width: int = 32) -> float:

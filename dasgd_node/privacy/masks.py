@@ -40,10 +40,7 @@ class Masks:
 
     def __init__(self, group: Group, colluders: int, identity: Identity | None) -> None:
         members, me, private = group.members, group.me, X25519PrivateKey.generate()
-        own = Offer(key=private.public_key().public_bytes_raw())
-        if identity:
-            own.certificate = identity.certificate
-            own.signature = identity.sign(_statement(group, me, own.key))
+        own = Offer.of(private, identity, partial(_statement, group, me))
         offers = all_gather(group, "keys", own, Offer)
         reach, place = max(LEAST_REACH, colluders // 2 + 1), members.index(me)
         partners = {members[(place + step) % len(members)] for step in range(-reach, reach + 1)}
@@ -52,9 +49,7 @@ class Masks:
         # Every offer is checked, since a member that was made up would thin out the noise.
         for peer, offer in offers.items():
             try:
-                if identity:
-                    statement = _statement(group, peer, offer.key)
-                    identity.verify(peer, offer.certificate, statement, offer.signature)
+                offer.require_from(peer, identity, partial(_statement, group, peer))
                 if peer in partners - {me}:
                     secret = private.exchange(X25519PublicKey.from_public_bytes(offer.key))
                     self._secrets.append((me < peer, secret))

@@ -1,6 +1,8 @@
 """End-to-end encryption between two sites, so that a relay can neither read nor forge a parcel."""
 
 import json
+from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 from cryptography.exceptions import InvalidTag
@@ -13,6 +15,9 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 from dasgd_node.transport import node_pb2 as pb
 from dasgd_node.transport.tls import Identity
 
+# What is signed for a public key.
+Statement = Callable[[bytes], bytes]
+
 
 class Offer(BaseModel):
     """A site's public key for one meeting, signed with its certificate's key."""
@@ -22,6 +27,20 @@ class Offer(BaseModel):
     key: bytes
     certificate: bytes = b""
     signature: bytes = b""
+
+    @classmethod
+    def of(
+        cls, private: X25519PrivateKey, identity: Identity | None, statement: Statement
+    ) -> "Offer":
+        own = cls(key=private.public_key().public_bytes_raw())
+        if identity:
+            own.certificate, own.signature = identity.certificate, identity.sign(statement(own.key))
+        return own
+
+    def require_from(self, peer: str, identity: Identity | None, statement: Statement) -> None:
+        """Raises ValueError unless `peer` signed it. Without an `identity`, nobody signs."""
+        if identity:
+            identity.verify(peer, self.certificate, statement(self.key), self.signature)
 
 
 class Seals:
@@ -35,10 +54,7 @@ class Seals:
         self._me, self._view, self._identity = me, view, identity
         self._private = X25519PrivateKey.generate()
         self._ciphers: dict[tuple[str, str], AESGCM] = {}
-        own = Offer(key=self._private.public_key().public_bytes_raw())
-        if identity:
-            own.certificate = identity.certificate
-            own.signature = identity.sign(self._statement(me, own.key))
+        own = Offer.of(self._private, identity, partial(self._statement, me))
         self.offer = own.model_dump_json().encode()
 
     def agree(self, peer: str, offer: bytes) -> None:
@@ -47,9 +63,7 @@ class Seals:
             theirs = Offer.model_validate_json(offer)
         except ValidationError:
             raise ValueError("it cannot be read") from None
-        if self._identity:
-            statement = self._statement(peer, theirs.key)
-            self._identity.verify(peer, theirs.certificate, statement, theirs.signature)
+        theirs.require_from(peer, self._identity, partial(self._statement, peer))
         secret = self._private.exchange(X25519PublicKey.from_public_bytes(theirs.key))
         for way in ((self._me, peer), (peer, self._me)):
             info = json.dumps(["dasgd seal", *way]).encode()

@@ -17,7 +17,7 @@ from dasgd_node.deploy.preflight.device import (
     trial_spec,
     trial_task,
 )
-from dasgd_node.optim.pace import EXCHANGES_AN_EPOCH, Timing, choose_pace, link_bytes
+from dasgd_node.optim.pace import EXCHANGES_AN_EPOCH, Pace, Timing, choose_pace, link_bytes
 from dasgd_node.topology.overview import copies_an_iteration
 from dasgd_node.topology.schema import Topology
 
@@ -90,8 +90,8 @@ def _length(topology: Topology, spec: DataSpec, values: int) -> tuple[int, float
         limits, everyone = (training.iterations, training.epochs), [people] * len(topology.sites)
         plan = unrecorded(privacy).allocate(everyone, 0, values, *limits).training
         return plan.steps, plan.rate * people / min(people, TRIAL_PEOPLE), "as the plan would be"
-    if budgets := list(filter(None, [training.iterations, spec.iterations(training.epochs or 0)])):
-        return min(budgets), 1, "which is the budget"
+    if most := spec.most_iterations(training.iterations, training.epochs):
+        return most, 1, "which is the budget"
     return spec.iterations(USUAL_EPOCHS), 1, f"or {USUAL_EPOCHS} epochs, since no budget is set"
 
 
@@ -115,8 +115,7 @@ def _exchange(
     both_ways = link_bytes(values, bits, width) + 12 * moments
     # A link carries its two directions at once, and local steps end with two sums.
     seconds = both_ways / 2 * timing.per_byte + (1 + (steps > 1)) * hops * timing.latency
-    often = "iteration" if steps == 1 else f"{steps} iterations"
-    description = f"{width if bits == 32 else bits}-bit values every {often}"
+    description = Pace(width if bits == 32 else bits, steps).describe()
     return Exchange(both_ways * (peers - 1) / peers, seconds * (peers > 1), steps, description)
 
 
